@@ -1,0 +1,1 @@
+"""Profiles, experiments and the published figures, as data."""

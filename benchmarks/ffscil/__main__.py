@@ -1,0 +1,3 @@
+from ffscil.cli.main import main
+
+raise SystemExit(main())

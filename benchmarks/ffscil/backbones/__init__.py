@@ -1,0 +1,1 @@
+"""The networks that methods build on."""

@@ -1,0 +1,85 @@
+"""A timm CNN as a function of named tensors, for methods that train the whole network."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from ffscil.backbones.memo import FeatureMemo
+from ffscil.backbones.pixels import resized, unit_range
+from ffscil.devices import Compute
+from ffscil.tensors import Tensors, digest, row_digests
+
+BatchNormInput = tuple[str, Tensor]
+
+
+class FunctionalCNN:
+    """The module is only a template: its weights never change, and every call brings its own."""
+
+    def __init__(
+        self,
+        model: Any,
+        redraw: Callable[[], nn.Module] | None,
+        size: int,
+        mean: Sequence[float],
+        std: Sequence[float],
+        description: str,
+        compute: Compute,
+    ) -> None:
+        self._norms = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.BatchNorm2d)}
+        for layer in self._norms.values():
+            layer.num_batches_tracked = None  # unused with a momentum, and not a number to average
+        self.weights_hash = "random" if redraw else digest(model.state_dict())
+        self.model = model.requires_grad_(False).to(compute.device)
+        self.size = size
+        self.description = description
+        self.width: int = getattr(model, "head_hidden_size", model.num_features)
+        self.memo = FeatureMemo(compute.device)
+        self.mean, self.std = (torch.tensor(v, device=compute.device).view(3, 1, 1) for v in (mean, std))
+        self._names = list(model.state_dict())
+        self._redraw = redraw
+        self._compute = compute
+
+    def initial_weights(self) -> Tensors:
+        """The pretrained weights, or a fresh draw when training from scratch."""
+        weights = (self._redraw() if self._redraw else self.model).state_dict()
+        return {name: weights[name].clone() for name in self._names}
+
+    @staticmethod
+    def is_statistic(name: str) -> bool:
+        return name.endswith((".running_mean", ".running_var"))
+
+    def __call__(self, weights: Mapping[str, Tensor], images: Tensor, train: bool = False) -> Tensor:
+        """Pooled features in fp32. In training mode the running statistics in `weights` are updated in place."""
+        x = ((resized(unit_range(images), self.size) - self.mean) / self.std).contiguous(
+            memory_format=torch.channels_last
+        )
+        self.model.train(train)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self._compute.dtype == torch.bfloat16):
+            return functional_call(self.model, self._own(weights), x, tie_weights=False).float()
+
+    def features(self, weights: Mapping[str, Tensor], images: Tensor) -> Tensor:
+        """Remembered features in evaluation mode, without gradient."""
+        model = digest(self._own(weights)).encode()
+        return self.memo.lookup([model + key for key in row_digests(images)], lambda at: self(weights, images[at]))
+
+    @contextmanager
+    def batch_norm_inputs(self) -> Iterator[list[BatchNormInput]]:
+        """Collects each BatchNorm layer's name and input from the passes made inside."""
+        seen: list[BatchNormInput] = []
+
+        def collect(name: str) -> Callable[[nn.Module, tuple[Tensor]], None]:
+            return lambda _, inputs: seen.append((name, inputs[0]))
+
+        hooks = [layer.register_forward_pre_hook(collect(name)) for name, layer in self._norms.items()]
+        try:
+            yield seen
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _own(self, weights: Mapping[str, Tensor]) -> Tensors:
+        return {name: weights[name] for name in self._names}

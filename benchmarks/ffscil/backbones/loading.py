@@ -1,0 +1,167 @@
+"""From the backbone settings to a network. Each process holds one ViT and one CNN, never one per client."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.models.vision_transformer import Block, VisionTransformer, checkpoint_filter_fn
+from torch import nn
+
+from ffscil.backbones.cnn import FunctionalCNN
+from ffscil.backbones.vit import PromptedViT
+from ffscil.backbones.weights import hub_file, missing_weights, read_weights, vit_architecture
+from ffscil.devices import Compute
+from ffscil.errors import UserError
+from ffscil.plan import is_local_path, portable
+from ffscil.settings import BackboneSettings
+from ffscil.tensors import Tensors
+
+PRETRAINED, RANDOM = "pretrained", "random"
+CPU = Compute(torch.device("cpu"), torch.float32)
+# So that these two need no download when their weights come from a file.
+ARCHITECTURES = {
+    "facebook/dinov2-small": "vit_small_patch14_dinov2",
+    "google/vit-base-patch16-224": "vit_base_patch16_224",
+}
+
+
+def load_backbone(
+    kind: str, settings: BackboneSettings, image_side: int, compute: Compute
+) -> PromptedViT | FunctionalCNN:
+    contents = str(portable(settings.model_dump()))  # a weights file that changed is another backbone
+    backbone: PromptedViT | FunctionalCNN
+    with CPU.step(0):
+        if kind == "vit":
+            backbone = _vit(settings.name, settings.weights, settings.size, compute, contents)
+        else:
+            size = settings.cnn_size or image_side
+            backbone = _cnn(settings.cnn, settings.cnn_weights, size, settings.cnn_stem, compute, contents)
+    backbone.memo.clear()  # each run pays for its own features, so that times can be compared
+    return backbone
+
+
+@dataclass(frozen=True)
+class ViTSource:
+    architecture: str
+    tensors: Tensors | None = None  # None: timm's own pretrained or random weights
+    config: dict[str, Any] = field(default_factory=dict)  # Hugging Face's model and preprocessor settings
+
+
+def _vit_source(name: str, weights: str) -> ViTSource:
+    own = None if weights in (PRETRAINED, RANDOM) else read_weights(Path(weights).expanduser())
+    if is_local_path(name):
+        path = Path(name).expanduser()
+        folder = path if path.is_dir() else path.parent
+        file = folder / "model.safetensors" if path.is_dir() else path
+        configs = [found for found in (folder / "config.json", folder / "preprocessor_config.json") if found.exists()]
+    elif "/" not in name or name.startswith("timm/"):
+        return ViTSource(name.removeprefix("timm/"), own)
+    elif name in ARCHITECTURES and weights != PRETRAINED:
+        return ViTSource(ARCHITECTURES[name], own)
+    else:
+        file = hub_file(name, "model.safetensors")
+        configs = [hub_file(name, "config.json"), hub_file(name, "preprocessor_config.json")]
+    tensors = own or read_weights(file)
+    try:
+        config = {key: value for path in configs for key, value in json.loads(path.read_bytes()).items()}
+    except ValueError as error:
+        raise UserError(f"A config file beside {file} is not JSON. Restore it, or remove it.") from error
+    architecture = config.get("architecture") or vit_architecture(tensors, name)
+    return ViTSource(architecture, None if weights == RANDOM else tensors, config)
+
+
+@lru_cache(maxsize=1)
+def _vit(name: str, weights: str, size: int, compute: Compute, contents: str) -> PromptedViT:
+    source = _vit_source(name, weights)
+    options: dict[str, Any] = {"img_size": size}
+    if "layer_norm_eps" in source.config:
+        options["norm_layer"] = partial(nn.LayerNorm, eps=source.config["layer_norm_eps"])
+    pretrained = weights == PRETRAINED and source.tensors is None
+    model = _create(source.architecture, pretrained, "backbone.name", "backbone.weights", **options)
+    if not isinstance(model, VisionTransformer) or not all(_is_plain(block) for block in model.blocks):
+        raise UserError(
+            f"'{name}' is not built on timm's VisionTransformer and its plain blocks. Set backbone.name to one."
+        )
+    patch = model.patch_embed.patch_size[0]
+    if size % patch:
+        raise UserError(f"backbone.size is {size}, which '{name}' cannot cut into patches. Use a multiple of {patch}.")
+    if source.tensors is not None:
+        tensors = source.tensors
+        _fill(model, lambda: checkpoint_filter_fn(tensors, model, antialias=size < 224), name, weights)
+    normalisation = model.pretrained_cfg | source.config.get("pretrained_cfg", {})
+    mean = source.config.get("image_mean", normalisation["mean"])
+    std = source.config.get("image_std", normalisation["std"])
+    return PromptedViT(model, size, mean, std, _description(name, weights, size), compute)
+
+
+def _is_plain(block: Any) -> bool:
+    return (
+        type(block) is Block and type(block.attn).__name__ == "Attention" and getattr(block.attn, "gate", None) is None
+    )
+
+
+@lru_cache(maxsize=1)
+def _cnn(name: str, weights: str, size: int, stem: str, compute: Compute, contents: str) -> FunctionalCNN:
+    architecture = name.removeprefix("timm/")
+
+    def build() -> Any:
+        model = _create(architecture, weights == PRETRAINED, "backbone.cnn", "backbone.cnn_weights")
+        if stem == "small":
+            if weights == PRETRAINED or not isinstance(getattr(model, "conv1", None), nn.Conv2d):
+                raise UserError(
+                    "backbone.cnn_stem=small fits only a ResNet that is not pretrained. Set it to standard."
+                )
+            model.conv1 = nn.Conv2d(3, model.conv1.out_channels, 3, padding=1, bias=False)
+            model.maxpool = nn.Identity()
+        return model
+
+    model = build()
+    if not any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+        raise UserError(f"'{name}' has no BatchNorm layers. Set backbone.cnn to a timm CNN that has, such as resnet18.")
+    if weights not in (PRETRAINED, RANDOM):
+        _fill(model, lambda: read_weights(Path(weights).expanduser()), name, weights)
+    config = model.pretrained_cfg
+    description = _description(name if weights == PRETRAINED else architecture.partition(".")[0], weights, size)
+    return FunctionalCNN(
+        model, build if weights == RANDOM else None, size, config["mean"], config["std"], description, compute
+    )
+
+
+def _create(architecture: str, pretrained: bool, name_setting: str, weights_setting: str, **options: Any) -> Any:
+    if not timm.is_model(architecture):
+        raise UserError(f"timm has no model '{architecture}'. Set {name_setting} to a name from timm.list_models().")
+    try:
+        if pretrained:
+            config = timm.get_pretrained_cfg(architecture)
+            if config and config.hf_hub_id and not config.hf_hub_filename:
+                file = str(hub_file(config.hf_hub_id, "model.safetensors"))
+                options["pretrained_cfg_overlay"] = {"file": file, "custom_load": False}
+        return timm.create_model(architecture, pretrained=pretrained, num_classes=0, **options)
+    except TypeError as error:
+        raise UserError(
+            f"'{architecture}' is not a ViT. Set {name_setting} to one, such as vit_base_patch16_224."
+        ) from error
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, UserError) and isinstance(error.__cause__, Exception) else error
+        raise missing_weights(architecture, weights_setting, cause) from error
+
+
+def _fill(model: nn.Module, tensors: Callable[[], Tensors], name: str, weights: str) -> None:
+    try:
+        model.load_state_dict(tensors())
+    except (RuntimeError, ValueError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(
+            f"The weights ({weights}) do not fit '{name}': {cause}... Name their own architecture."
+        ) from error
+
+
+def _description(name: str, weights: str, size: int) -> str:
+    shown = Path(name).name if is_local_path(name) else name
+    origin = {PRETRAINED: "", RANDOM: " (not pretrained)"}.get(weights, f" (weights from {Path(weights).name})")
+    return f"{shown}{origin} at {size} px"

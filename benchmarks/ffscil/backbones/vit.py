@@ -1,0 +1,130 @@
+"""One frozen timm ViT, with slots for prompt tokens, key/value prefixes and LoRA."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ffscil.backbones.memo import FeatureMemo
+from ffscil.backbones.pixels import resized, unit_range
+from ffscil.devices import Compute
+from ffscil.errors import UserError
+from ffscil.tensors import digest, row_digests
+
+
+@dataclass(frozen=True)
+class Slots:
+    """What a method adds to the ViT. A leading size of 1 serves every image.
+
+    tokens: (image, token, width), after the class token. The feature is then the mean of their outputs.
+    prefixes: by block, (image, 2, token, width): key and value prefixes, joined after the projections.
+    lora: by block, factors A (2, rank, width) and B (2, width, rank), which add B A x to the query and the value.
+    """
+
+    tokens: Tensor | None = None
+    prefixes: Mapping[int, Tensor] = field(default_factory=dict)
+    lora: Mapping[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def for_images(self, positions: Tensor) -> Slots:
+        def chosen(tensor: Tensor) -> Tensor:
+            return tensor if len(tensor) == 1 else tensor[positions]
+
+        tokens = None if self.tokens is None else chosen(self.tokens)
+        return Slots(tokens, {block: chosen(prefix) for block, prefix in self.prefixes.items()}, self.lora)
+
+    def keys(self, images: Tensor) -> list[bytes]:
+        """For each image, a digest of everything that its feature depends on."""
+        factors = {f"{block}{side}": pair[side] for block, pair in self.lora.items() for side in (0, 1)}
+        layout = f"{list(self.prefixes)}{digest(factors)}".encode()
+        parts = [images, *([] if self.tokens is None else [self.tokens]), *self.prefixes.values()]
+        columns = [row_digests(part) * (len(images) // len(part)) for part in parts]
+        return [layout + b"".join(row) for row in zip(*columns, strict=True)]
+
+
+EMPTY = Slots()
+
+
+class PromptedViT:
+    def __init__(
+        self, model: Any, size: int, mean: Sequence[float], std: Sequence[float], description: str, compute: Compute
+    ) -> None:
+        self.weights_hash = digest(model.state_dict())
+        self.model = model.eval().requires_grad_(False).to(compute.device, compute.dtype)
+        self.model.norm.float()  # features are rounded no further than the blocks' output
+        self.size = size
+        self.description = description
+        self.width: int = model.embed_dim
+        self.depth = len(model.blocks)
+        self.memo = FeatureMemo(compute.device)
+        self._dtype = compute.dtype
+        self._mean, self._std = (torch.tensor(v, device=compute.device).view(3, 1, 1) for v in (mean, std))
+
+    def require_blocks(self, count: int) -> None:
+        if count > self.depth:
+            raise UserError(
+                f"The method adapts {count} blocks, but {self.description} has {self.depth}. Set fewer blocks under "
+                "method.*, or a deeper backbone.name."
+            )
+
+    def preprocess(self, images: Tensor) -> Tensor:
+        return (resized(unit_range(images), self.size, "bicubic").clamp(0, 1) - self._mean) / self._std
+
+    def features(self, images: Tensor, slots: Slots = EMPTY) -> Tensor:
+        """Remembered features, without gradient. With no slots these are the queries q(x)."""
+        return self.memo.lookup(slots.keys(images), lambda chosen: self(images[chosen], slots.for_images(chosen)))
+
+    def __call__(self, images: Tensor, slots: Slots = EMPTY) -> Tensor:
+        """Features in fp32, with gradients to the slots."""
+        model = self.model
+        x = model.norm_pre(model._pos_embed(model.patch_embed(self.preprocess(images).to(self._dtype))))
+        outputs = slice(0, 1) if model.global_pool == "token" else slice(None)
+        if slots.tokens is not None:
+            tokens = slots.tokens.to(x.dtype).expand(len(x), -1, -1)
+            if model.pos_embed is not None and model.has_class_token and not model.no_embed_class:
+                tokens = tokens + model.pos_embed[:, :1]
+            first = model.num_prefix_tokens
+            x = torch.cat([x[:, :first], tokens, x[:, first:]], 1)
+            outputs = slice(first, first + tokens.shape[1])
+
+        for index, block in enumerate(model.blocks):
+            wanted = outputs if index == self.depth - 1 else slice(None)  # nothing reads the last block's other tokens
+            attended = _attend(block.attn, block.norm1(x), wanted, slots.prefixes.get(index), slots.lora.get(index))
+            x = x[:, wanted] + block.ls1(attended)
+            x = x + block.ls2(block.mlp(block.norm2(x)))
+        x = model.norm(x.float())
+        if slots.tokens is not None:
+            return x.mean(1)
+        if model.global_pool == "token" and isinstance(model.fc_norm, torch.nn.Identity):
+            return x[:, 0]
+        return model.forward_head(x.to(self._dtype), pre_logits=True).float()
+
+
+def _attend(
+    attention: Any, x: Tensor, wanted: slice, prefix: Tensor | None, lora: tuple[Tensor, Tensor] | None
+) -> Tensor:
+    """timm's attention for the `wanted` tokens, with prefixes as in Eq. 1 of the UOPP paper."""
+    query, key, value = attention.qkv(x).chunk(3, -1)
+    if lora is not None:
+        down, up = (factor.to(x.dtype) for factor in lora)
+        query = query + x @ down[0].T @ up[0].T
+        value = value + x @ down[1].T @ up[1].T
+
+    def heads(tokens: Tensor) -> Tensor:
+        return tokens.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
+
+    query, key, value = attention.q_norm(heads(query[:, wanted])), attention.k_norm(heads(key)), heads(value)
+    if prefix is not None:
+        prefix = prefix.to(x.dtype).expand(len(x), -1, -1, -1)
+        key, value = torch.cat([heads(prefix[:, 0]), key], 2), torch.cat([heads(prefix[:, 1]), value], 2)
+    if x.device.type == "cpu" and x.dtype == torch.bfloat16:
+        # On short sequences the CPU's fused bf16 kernel is several times slower than this, above all backwards.
+        mixed = ((query * attention.scale) @ key.mT).softmax(-1) @ value
+    else:
+        mixed = functional.scaled_dot_product_attention(query, key, value)
+    mixed = mixed.transpose(1, 2).flatten(2)
+    return attention.proj(attention.norm(mixed) if hasattr(attention, "norm") else mixed)

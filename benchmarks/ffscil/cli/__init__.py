@@ -1,0 +1,1 @@
+"""The command line. Commands import what they need late, so that listing and help stay instant."""

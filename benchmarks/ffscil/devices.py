@@ -1,0 +1,53 @@
+"""The device and precision that a run computes in."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from ffscil.errors import UserError
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    dtype: torch.dtype  # of backbone passes; everything else is fp32
+
+    @contextmanager
+    def step(self, seed: int) -> Iterator[None]:
+        """Around a method's step: new tensors go to the device, and torch's random numbers follow from `seed` alone."""
+        accelerators = [] if self.device.type == "cpu" else [self.device]
+        with (
+            torch.random.fork_rng(accelerators, device_type=self.device.type if accelerators else "cuda"),
+            self.device if accelerators else nullcontext(),
+        ):
+            torch.manual_seed(seed)
+            yield
+
+
+def choose_compute(device: str, precision: str) -> Compute:
+    chosen = _choose_device(device.lower())
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+        torch.backends.cudnn.deterministic = True  # resuming must not change figures
+    bf16 = precision == "bf16" or (precision == "auto" and _has_bf16(chosen))
+    return Compute(chosen, torch.bfloat16 if bf16 else torch.float32)
+
+
+def _choose_device(name: str) -> torch.device:
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present += ["mps:0"] * torch.backends.mps.is_available() + ["cpu"]
+    wanted = {"auto": present[0], "cuda": "cuda:0", "mps": "mps:0"}.get(name, name)
+    if wanted not in present:
+        raise UserError(
+            f"The device '{name}' is not available here. Set device to auto or one of: {', '.join(present)}."
+        )
+    return torch.device(wanted)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    probe = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
+    return device.type == "cpu" and probe is not None and probe()

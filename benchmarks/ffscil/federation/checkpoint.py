@@ -1,0 +1,125 @@
+"""A run's state on disk. Tensor files never change, and replacing the manifest is the only moment of commit."""
+
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from ffscil.errors import UserError
+from ffscil.files import hash_json, write_atomic
+from ffscil.runs.record import History
+from ffscil.tensors import Tensors, by_group, digest, settled
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class Manifest(BaseModel):
+    task: int = 0  # with `phase`, the next step to take
+    phase: int = 0
+    state: list[str] = []  # digests, which name the files
+    private: dict[int, str] = {}
+    delivered: dict[int, dict[str, str]] = {}  # the groups that each client already has
+    history: History = History()
+
+
+class Checkpoint:
+    """It is also where idle clients' private state lives, so memory does not grow with the number of clients."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self.folder = folder
+        self.device = device
+        self.manifest = self._read_manifest() if self.exists else Manifest()
+
+    @property
+    def exists(self) -> bool:
+        return (self.folder / MANIFEST).exists()
+
+    def state(self) -> Tensors:
+        parts = [self._read(name) for name in self.manifest.state]
+        return settled({name: tensor for part in parts for name, tensor in part.items()}, self.device)
+
+    def private(self, client: int) -> Tensors:
+        name = self.manifest.private.get(client)
+        return settled(self._read(name), self.device) if name else {}
+
+    def keep_private(self, client: int, private: Tensors) -> None:
+        self.manifest.private[client] = self._write(private)
+
+    def verify(self) -> None:
+        for name in self._files():
+            self._read(name)
+
+    def commit(self, state: Tensors, task: int, phase: int) -> None:
+        self.manifest.task, self.manifest.phase = task, phase
+        self.manifest.state = [self._write(group) for group in by_group(state).values()]
+        content = self.manifest.model_dump(mode="json")
+        stored = {"format_version": FORMAT_VERSION, "checksum": hash_json(content), "content": content}
+        self.folder.mkdir(exist_ok=True)
+        write_atomic(self.folder / MANIFEST, json.dumps(stored))
+        needed = {MANIFEST, *(self._path(name).name for name in self._files())}
+        for path in self.folder.iterdir():
+            if path.name not in needed:
+                path.unlink()
+
+    def copy_to(self, folder: Path) -> None:
+        """A copy that appears whole or not at all. If another process has made one meanwhile, that one stays."""
+        draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.part")
+        try:
+            draft.mkdir(parents=True)
+            for path in (*map(self._path, self._files()), self.folder / MANIFEST):
+                shutil.copyfile(path, draft / path.name)
+            os.rename(draft, folder)
+        except OSError:
+            if not folder.exists():
+                raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _files(self) -> set[str]:
+        return {*self.manifest.state, *self.manifest.private.values()}
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
+
+    def _write(self, tensors: Tensors) -> str:
+        name = digest(tensors)
+        if not self._path(name).exists():
+            self.folder.mkdir(exist_ok=True)
+            # Copies, since safetensors refuses tensors that share memory.
+            copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
+            write_atomic(self._path(name), save(copies))
+        return name
+
+    def _read(self, name: str) -> Tensors:
+        try:
+            stored = load(self._path(name).read_bytes())
+        except (OSError, SafetensorError, KeyError, ValueError) as error:
+            raise self._damaged(f"{self._path(name).name} cannot be read") from error
+        if digest(stored) != name:
+            raise self._damaged(f"{self._path(name).name} fails its checksum")
+        # Copies are aligned in memory like fresh tensors, which some kernels' rounding depends on.
+        return {key: tensor.clone() for key, tensor in stored.items()}
+
+    def _read_manifest(self) -> Manifest:
+        try:
+            stored = json.loads((self.folder / MANIFEST).read_bytes())
+            if stored["format_version"] > FORMAT_VERSION:
+                raise UserError(f"The checkpoint {self.folder} is from a newer ffscil. Upgrade to read it.")
+            if stored["checksum"] != hash_json(stored["content"]):
+                raise self._damaged(f"{MANIFEST} fails its checksum")
+            return Manifest.model_validate(stored["content"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise self._damaged(f"{MANIFEST} cannot be read") from error
+
+    def _damaged(self, cause: str) -> UserError:
+        return UserError(
+            f"The checkpoint {self.folder} is damaged: {cause}. Restore it, or delete {self.folder.parent} and repeat "
+            "the run's command to train from the start."
+        )

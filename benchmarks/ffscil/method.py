@@ -1,0 +1,154 @@
+"""The contract between the harness and a method. docs/adding-a-method.md has a worked example."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ffscil.data import ImageSource
+from ffscil.protocol.shape import Shape, Task
+from ffscil.registry import MethodInfo
+from ffscil.settings import Section
+from ffscil.tensors import Tensors
+
+__all__ = ["LocalData", "Method", "MethodInfo", "Phase", "Section", "Shape", "Task", "Tensors", "Update"]
+
+TRAIN = "train"
+CHUNK = 128
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One exchange: a broadcast, an update on each client of the audience, and an aggregation.
+
+    drawn: the clients of `round`. all: every client, holding what it would hold in `round`.
+    participants: every client drawn up to `round`, holding all that it has held in this task.
+    """
+
+    task: Task
+    round: int
+    name: str = TRAIN
+    audience: Literal["drawn", "all", "participants"] = "drawn"
+
+    @property
+    def is_last_round(self) -> bool:
+        return self.round == self.task.rounds - 1
+
+
+def image_tensor(pixels: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2).contiguous()
+
+
+@dataclass(frozen=True)
+class LocalData:
+    """One client's images of the current task, as uint8 (image, channel, height, width)."""
+
+    client: int
+    labels: Tensor
+    _source: ImageSource
+    _rows: np.ndarray
+    _sample: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def subset(self, positions: Tensor | np.ndarray) -> LocalData:
+        """The images at these positions, or under this mask."""
+        chosen = np.arange(len(self))[positions.cpu().numpy() if isinstance(positions, Tensor) else positions]
+        labels = self.labels[torch.from_numpy(chosen).to(self.labels.device)]
+        return replace(self, labels=labels, _rows=self._rows[chosen], _sample=np.arange(len(chosen)))
+
+    def sample(self) -> LocalData:
+        """The images to train on in this round: all, or the profile's cap, spread evenly over the classes."""
+        return self.subset(self._sample)
+
+    def images(self) -> Tensor:
+        return image_tensor(self._source.read(self._rows), self.labels.device)
+
+    def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """One shuffled pass of images and labels."""
+        for positions in torch.randperm(len(self), device="cpu").split(size):
+            batch = self.subset(positions)
+            yield batch.images(), batch.labels
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """`function` of all images, in the order of `labels`, a few at a time and without gradients."""
+        with torch.no_grad():
+            chunks = torch.arange(len(self), device="cpu").split(CHUNK)
+            return torch.cat([function(self.subset(chunk).images()) for chunk in chunks])
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a client's step gives. Only `message` crosses the network."""
+
+    message: Tensors
+    private: Tensors | None = None  # None: unchanged
+    losses: dict[str, float] = field(default_factory=dict)
+    trained_values: int = 0
+
+
+class Method(ABC):
+    """A method's mathematics, as steps from named tensors to named tensors.
+
+    Steps keep nothing on `self` and never change a tensor of the state or of a download in place. They may use torch's
+    global random numbers, which the harness seeds for each step, and new tensors are made on the run's device.
+    Classes are numbered in order of arrival.
+    """
+
+    info: ClassVar[MethodInfo]  # for plug-ins; a built-in method has its TOML file
+    Settings: ClassVar[type[Section]] = Section
+
+    def __init__(self, settings: Any, shape: Shape, backbone: Any) -> None:
+        self.settings = settings
+        self.shape = shape
+        self.backbone = backbone
+
+    @abstractmethod
+    def initial_state(self) -> Tensors: ...
+
+    def start_task(self, state: Tensors, task: Task) -> Tensors:
+        return state
+
+    def phases(self, task: Task) -> list[Phase]:
+        return [Phase(task, index) for index in range(task.rounds)]
+
+    def broadcast(self, state: Tensors, phase: Phase) -> Tensors:
+        return state
+
+    @abstractmethod
+    def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update: ...
+
+    @abstractmethod
+    def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
+        """Merge the uploads, which come in client order. It is not called when there are none."""
+
+    def end_task(self, state: Tensors, task: Task) -> Tensors:
+        return state
+
+    @abstractmethod
+    def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
+        """Logits over the `latest.stop` classes seen. An image's logits must not depend on the other images."""
+
+    def predict_released(
+        self, state: Tensors, images: Tensor, latest: Task, batch_size: int, true_task: Task
+    ) -> Tensor | None:
+        """Logits under the `released` protocol, where each `batch_size` consecutive images are one test batch.
+
+        None means that `released` equals `strict`.
+        """
+        return None
+
+    def route(self, state: Tensors, images: Tensor, latest: Task, batch_size: int = 1) -> Tensor | None:
+        """The task whose prompt each image is sent to, for methods that route."""
+        return None
+
+    def notes(self, state: Tensors) -> list[str]:
+        """Substitutions and other facts that every table of this run must state."""
+        return []

@@ -1,0 +1,123 @@
+"""From names and overrides to the resolved settings of one run, without torch."""
+
+import json
+import shlex
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ffscil.errors import UserError, unknown
+from ffscil.files import hash_file
+from ffscil.registry import MethodInfo, Profile, find_dataset, find_method, find_profile
+from ffscil.settings import RunSettings, flatten, nest, validated
+
+OWN_COLUMNS = ("seed", "shots", "device")  # never part of a variant
+WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    method: MethodInfo
+    profile: str
+    dataset: str
+    settings: RunSettings
+    method_settings: dict[str, Any]
+    changed: dict[str, Any]  # the settings that differ from the profile's and the method's
+
+    @property
+    def flat(self) -> dict[str, Any]:
+        return flatten(self.settings.model_dump() | {"method": self.method_settings})
+
+    @property
+    def variant(self) -> dict[str, Any]:
+        return portable({key: value for key, value in self.changed.items() if key not in OWN_COLUMNS})
+
+    @property
+    def title(self) -> str:
+        parts = [self.method.name, self.dataset, f"{self.settings.shots}-shot", f"seed {self.settings.seed}"]
+        return ", ".join(filter(None, [*parts, describe(self.variant)]))
+
+    @property
+    def command(self) -> str:
+        words = ["ffscil", "run", "--method", self.method.name, "--profile", self.profile, "--dataset", self.dataset]
+        for key, value in self.changed.items():
+            words += [f"--{key}", str(value)] if key in ("seed", "shots") else ["--set", describe({key: value})]
+        return shlex.join(words)
+
+
+def describe(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in sorted(settings.items()))
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """KEY=VALUE pairs. A value is read as in TOML, or else as plain text."""
+    parsed = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals and text):
+            raise UserError(f"'{assignment}' is not a setting. Write it as KEY=VALUE, such as federation.rounds=5.")
+        literal = text.lower() if text.lower() in ("true", "false") else "0" * text.startswith(".") + text
+        try:
+            parsed[key] = tomllib.loads(f"value = {literal}")["value"]
+        except tomllib.TOMLDecodeError:
+            parsed[key] = text
+    return parsed
+
+
+def is_local_path(value: Any) -> bool:
+    """Whether a setting names a file or folder, and not a model of timm or the hub."""
+    if not isinstance(value, str):
+        return False
+    if Path(value).is_absolute() or value.startswith((".", "~")) or value.endswith(WEIGHTS_SUFFIXES):
+        return True
+    return (Path(value) / "config.json").is_file()
+
+
+@cache
+def _content_hash(files: tuple[tuple[Path, int], ...]) -> str:
+    return "".join(hash_file(path)[:12] for path, _ in files)
+
+
+def portable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings as records hold them: a path becomes the name and hash of the weights there."""
+    stored = dict(settings)
+    for key, value in settings.items():
+        if is_local_path(value):
+            path = Path(value).expanduser()
+            if not path.exists():
+                raise UserError(f"{key} names {path}, which does not exist. Give the path of the weights.")
+            files = sorted(p for p in path.iterdir() if p.suffix in WEIGHTS_SUFFIXES) if path.is_dir() else [path]
+            stored[key] = f"{path.resolve().name}@{_content_hash(tuple((p, p.stat().st_mtime_ns) for p in files))}"
+    return stored
+
+
+def default_settings(method: MethodInfo, profile: Profile, dataset: str) -> dict[str, Any]:
+    harness = flatten(find_dataset(dataset).settings) | flatten(profile.settings)
+    harness |= flatten(profile.datasets.get(dataset, {}))
+    own = method.defaults | {key: value for key, value in profile.training.items() if key in method.defaults}
+    own |= method.presets.get(profile.name, {}) | method.presets.get(f"{profile.name}/{dataset}", {})
+    return flatten(validated(RunSettings, nest(harness)).model_dump() | {"method": own})
+
+
+def plan_run(
+    method: str | MethodInfo, profile: str, dataset: str | None = None, overrides: Mapping[str, Any] | None = None
+) -> RunPlan:
+    info = find_method(method).info if isinstance(method, str) else method
+    scale = find_profile(profile)
+    dataset = find_dataset(dataset or scale.dataset).name
+    defaults = default_settings(info, scale, dataset)
+    given = {key.lower().replace("-", "_"): value for key, value in flatten(overrides or {}).items()}
+    for key, value in given.items():
+        if key not in defaults:
+            raise unknown(f"setting for {info.name}:", key, defaults)
+        if isinstance(value, Path):
+            given[key] = str(value.absolute())
+        elif isinstance(defaults[key], float) and type(value) is int:
+            given[key] = float(value)
+    nested = nest(defaults | given)
+    method_settings = nested.pop("method", {})
+    changed = {key: value for key, value in sorted(given.items()) if value != defaults[key]}
+    return RunPlan(info, scale.name, dataset, validated(RunSettings, nested), method_settings, changed)

@@ -1,0 +1,1 @@
+"""The benchmark's definition: task splits, partitions, evaluation and metrics."""

@@ -1,0 +1,121 @@
+"""One trained model, scored under each protocol. Labels stay here: a method gets images alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ffscil.errors import RunFailed
+from ffscil.method import CHUNK, Method, image_tensor
+from ffscil.protocol.metrics import RELEASED, STRICT, TASK_GIVEN
+from ffscil.protocol.scenario import Scenario
+from ffscil.protocol.shape import Task
+from ffscil.randomness import stream
+from ffscil.runs.record import Score, Session
+from ffscil.settings import EvaluationSettings
+from ffscil.tensors import Tensors
+
+LOSS_CAP = -math.log(1e-12)  # a class that the method rules out would make the loss infinite
+
+
+@dataclass(frozen=True)
+class Answers:
+    scores: Tensor
+    labels: Tensor
+    routes: Tensor | None
+
+
+def usable_scores(scores: Tensor, images: int, latest: Task, never_held: Sequence[int]) -> Tensor:
+    """Checked scores on the CPU. A class that no client held is never the answer."""
+    if scores.shape != (images, latest.stop):
+        raise RunFailed(f"predict gave scores of shape {tuple(scores.shape)}, and not {(images, latest.stop)}.")
+    scores = scores.to("cpu", torch.float32, copy=True)
+    scores[:, [label for label in never_held if label < latest.stop]] = -math.inf
+    if (scores.isnan() | scores.isposinf()).any():
+        raise RunFailed(f"The model's scores are NaN or infinite after task {latest.index}. Lower the learning rate.")
+    return scores
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    method: Method
+    scenario: Scenario
+    settings: EvaluationSettings
+    seed: int
+    device: torch.device
+    never_held: list[int]
+
+    @torch.no_grad()
+    def session(self, state: Tensors, latest: Task) -> Session:
+        strict = self._strict(state, latest)
+        released = self._released(state, latest, self.settings.batch_size) if self.settings.released else None
+        task_of = self._task_of_class(latest)
+        other_task = task_of[strict.labels, None] != task_of
+        answers = {STRICT: strict}
+        if self.settings.released:
+            answers[RELEASED] = released or strict
+        answers[TASK_GIVEN] = Answers(strict.scores.masked_fill(other_task, -math.inf), strict.labels, None)
+
+        by_batch_size = {}
+        if released and latest == self.scenario.shape.tasks[-1]:
+            for size in self.settings.curve_batch_sizes:
+                if voted := self._released(state, latest, size):
+                    by_batch_size[size] = self._score(voted, latest)
+        return Session(
+            total=[len(rows) for rows in self.scenario.test_rows[: latest.stop]],
+            protocols={protocol: self._score(given, latest) for protocol, given in answers.items()},
+            by_batch_size=by_batch_size,
+        )
+
+    def _batches(self, classes: slice, task: int, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        parts = self.scenario.test_rows[classes]
+        rows = np.concatenate(parts)
+        labels = np.repeat(np.arange(classes.start, classes.stop), [len(part) for part in parts])
+        order = stream(self.seed, "test order", task).permutation(len(rows))
+        for start in range(0, len(rows), size):
+            chosen = order[start : start + size]
+            pixels = self.scenario.test_images.read(rows[chosen])
+            yield image_tensor(pixels, self.device), torch.from_numpy(labels[chosen])
+
+    def _strict(self, state: Tensors, latest: Task) -> Answers:
+        # Tasks are mixed, so that even a method that broke the contract would learn nothing from its batch.
+        parts = [
+            (self.method.predict(state, images, latest), labels, self.method.route(state, images, latest))
+            for images, labels in self._batches(slice(0, latest.stop), latest.index, CHUNK)
+        ]
+        return self._joined(parts, latest)
+
+    def _released(self, state: Tensors, latest: Task, size: int) -> Answers | None:
+        parts = []
+        for task in self.scenario.shape.tasks[: latest.index + 1]:
+            for images, labels in self._batches(task.classes, task.index, size * max(1, CHUNK // size)):
+                scores = self.method.predict_released(state, images, latest, size, task)
+                if scores is None:
+                    return None
+                parts.append((scores, labels, self.method.route(state, images, latest, size)))
+        return self._joined(parts, latest)
+
+    def _joined(self, parts: Sequence[tuple[Tensor, Tensor, Tensor | None]], latest: Task) -> Answers:
+        scores = [usable_scores(scores, len(labels), latest, self.never_held) for scores, labels, _ in parts]
+        routes = [route.cpu() for _, _, route in parts if route is not None]
+        labels = torch.cat([labels for _, labels, _ in parts])
+        return Answers(torch.cat(scores), labels, torch.cat(routes) if routes else None)
+
+    def _task_of_class(self, latest: Task) -> Tensor:
+        seen = self.scenario.shape.tasks[: latest.index + 1]
+        return torch.tensor([task.index for task in seen for _ in range(task.ways)], device="cpu")
+
+    def _score(self, answers: Answers, latest: Task) -> Score:
+        best, predicted = answers.scores.max(1)
+        right = (predicted == answers.labels) & best.isfinite()
+        true_task = self._task_of_class(latest)[answers.labels]
+        losses = torch.nn.functional.cross_entropy(answers.scores, answers.labels, reduction="none")
+        novel_losses = losses.nan_to_num(LOSS_CAP).clamp(max=LOSS_CAP)[true_task > 0]
+        return Score(
+            correct=answers.labels[right].bincount(minlength=latest.stop).tolist(),
+            routed=None if answers.routes is None else int((answers.routes == true_task).sum()),
+            novel_loss=float(novel_losses.mean()) if len(novel_losses) else None,
+        )

@@ -1,0 +1,159 @@
+"""Methods, data sets and profiles by name. Nothing here imports torch until a method's code is asked for."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib import import_module
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from ffscil.errors import UserError, match_name
+from ffscil.files import hash_json, package_dir, read_toml
+
+if TYPE_CHECKING:
+    from ffscil.method import Method
+
+ENTRY_POINT_GROUP = "ffscil.methods"
+
+
+@dataclass(frozen=True)
+class MethodInfo:
+    """What the harness knows of a method without running it."""
+
+    name: str
+    label: str = ""
+    version: int = 1  # raise it when the mathematics changes, so that stored runs are not reused
+    backbone: Literal["vit", "cnn"] = "vit"
+    trainable: str = "None"
+    sends: str = "not stated"
+    keeps: str = "not stated"
+    order: int = 50  # of rows in tables; the paper's last row, UOPP, has 100
+    defaults: dict[str, Any] = field(default_factory=dict)
+    presets: dict[str, dict[str, Any]] = field(default_factory=dict)  # by "PROFILE" or "PROFILE/DATASET"
+    grid: dict[str, list[Any]] = field(default_factory=dict)
+    few_shot_settings: list[str] = field(default_factory=list)  # those that cannot affect the base task
+
+
+@dataclass(frozen=True)
+class MethodEntry:
+    info: MethodInfo
+    load: Callable[[], type[Method]]
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    name: str
+    label: str
+    about: str
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    about: str
+    dataset: str
+    seeds: list[int]
+    settings: dict[str, Any]
+    training: dict[str, Any] = field(default_factory=dict)  # for every method that has a setting of that name
+    datasets: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tuning: dict[str, Any] = field(default_factory=dict)  # settings that `tune` changes, to make trials cheaper
+    stand_in: bool = False  # whether experiments use `dataset` in place of those that they name
+
+
+_plugins: dict[str, MethodEntry] = {}
+_plugin_files: set[Path] = set()
+
+
+def _described(folder: Path) -> dict[str, dict[str, Any]]:
+    return {path.stem.replace("_", "-"): read_toml(path) for path in sorted(folder.glob("*.toml"))}
+
+
+def _built_in(name: str, description: dict[str, Any]) -> MethodEntry:
+    class_name = description.pop("class")
+    module = f"ffscil.methods.{name.replace('-', '_')}"
+    return MethodEntry(MethodInfo(name, **description), lambda: getattr(import_module(module), class_name))
+
+
+@cache
+def built_in_methods() -> dict[str, MethodEntry]:
+    entries = [_built_in(*item) for item in _described(package_dir("ffscil.methods")).items()]
+    return {entry.info.name: entry for entry in sorted(entries, key=lambda entry: entry.info.order)}
+
+
+def _entry_points() -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def method_names() -> list[str]:
+    return list(dict.fromkeys([*built_in_methods(), *_entry_points(), *_plugins]))
+
+
+def loaded_methods() -> dict[str, MethodEntry]:
+    """The methods that can be described without importing anything."""
+    return built_in_methods() | _plugins
+
+
+def find_method(name: str) -> MethodEntry:
+    name = match_name("method", name, method_names())
+    if name not in loaded_methods():
+        try:
+            _register(_entry_points()[name].load(), name)
+        except Exception as error:
+            raise UserError(f"The installed method '{name}' does not load: {error!r}. Mend or uninstall it.") from error
+    return loaded_methods()[name]
+
+
+def _register(method: type[Method], name: str) -> None:
+    if name in built_in_methods():
+        raise UserError(f"A plug-in calls its method '{name}', which is a built-in method. Give it another name.")
+    fields = method.Settings.model_fields
+    defaults = {key: spec.get_default() for key, spec in fields.items() if not spec.is_required()}
+    info = replace(method.info, name=name, label=method.info.label or name, defaults=defaults | method.info.defaults)
+    _plugins[name] = MethodEntry(info, lambda: method)
+
+
+def load_plugins(files: Iterable[str | Path]) -> None:
+    """Register every class in these Python files that has an `info = MethodInfo(...)` of its own."""
+    for path in (Path(file).expanduser().resolve() for file in files):
+        if path in _plugin_files:
+            continue
+        spec = importlib.util.spec_from_file_location(f"ffscil_plugin_{hash_json(str(path))}", path)
+        if not path.is_file() or spec is None or spec.loader is None:
+            raise UserError(f"The plug-in {path} is not a Python file. Give --plugin the path of a .py file.")
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except Exception as error:
+            raise UserError(f"The plug-in {path} does not load: {error!r}. Correct it and try again.") from error
+        classes: list[Any] = [c for c in vars(module).values() if isinstance(c, type) and c.__module__ == spec.name]
+        methods = [c for c in classes if isinstance(vars(c).get("info"), MethodInfo)]
+        if not methods:
+            raise UserError(f"The plug-in {path} defines no method. Subclass Method and set `info = MethodInfo(...)`.")
+        for method in methods:
+            _register(method, method.info.name)
+        _plugin_files.add(path)
+
+
+@cache
+def datasets() -> dict[str, DatasetInfo]:
+    return {name: DatasetInfo(name, **about) for name, about in _described(package_dir("ffscil.datasets")).items()}
+
+
+def find_dataset(name: str) -> DatasetInfo:
+    return datasets()[match_name("data set", name, datasets())]
+
+
+@cache
+def profiles() -> dict[str, Profile]:
+    folder = package_dir("ffscil.experiments") / "profiles"
+    return {name: Profile(name, **about) for name, about in _described(folder).items()}
+
+
+def find_profile(name: str) -> Profile:
+    return profiles()[match_name("profile", name, profiles())]

@@ -1,0 +1,55 @@
+"""A finished run's answers for new image files, under the strict protocol."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ffscil.backbones.loading import load_backbone
+from ffscil.devices import choose_compute
+from ffscil.errors import UserError
+from ffscil.federation.checkpoint import Checkpoint
+from ffscil.images import decode
+from ffscil.method import image_tensor
+from ffscil.protocol.evaluation import usable_scores
+from ffscil.registry import find_method
+from ffscil.runs.record import read_record
+from ffscil.runs.runner import CHECKPOINT_DIR, LOCAL_PATHS_FILE
+from ffscil.settings import RunSettings, nest, validated
+
+
+def predict_files(run_dir: Path, paths: Sequence[str], batch_size: int = 32, device: str = "auto") -> Iterator[str]:
+    """The class name of each image."""
+    record = read_record(run_dir)
+    local = run_dir / LOCAL_PATHS_FILE
+    try:
+        nested = nest(record.settings | (json.loads(local.read_bytes()) if local.exists() else {}))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{local} is damaged. It must map each weights setting to its file, as JSON.") from error
+    entry = find_method(record.method)
+    method_class = entry.load()
+    method_settings = validated(method_class.Settings, nested.pop("method", {}), "method.")
+    settings = validated(RunSettings, nested)
+    compute = choose_compute(device, settings.precision)
+
+    checkpoint = Checkpoint(run_dir / CHECKPOINT_DIR, compute.device)
+    if checkpoint.manifest.task != len(record.shape.tasks):
+        raise UserError(f"{run_dir} has a record but no final checkpoint. Repeat the run in another --results folder.")
+    state = checkpoint.state()
+    backbone = load_backbone(entry.info.backbone, settings.backbone, record.shape.image_side, compute)
+    if backbone.weights_hash != record.provenance["weights_hash"]:
+        raise UserError(
+            f"The weights of {record.backbone} differ from those of this run. Restore them, or train again."
+        )
+
+    latest = record.shape.tasks[-1]
+    with compute.step(0):
+        method = method_class(method_settings, record.shape, backbone)
+    for start in range(0, len(paths), batch_size):
+        pixels = np.stack([decode(path, record.shape.image_side) for path in paths[start : start + batch_size]])
+        with compute.step(0), torch.no_grad():
+            scores = method.predict(state, image_tensor(pixels, compute.device), latest)
+        best = usable_scores(scores, len(pixels), latest, record.never_held).argmax(1)
+        yield from (record.shape.class_names[label] for label in best.tolist())

@@ -1,0 +1,197 @@
+"""One run: its identity, its directory, and the way from either to a finished record."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ffscil.backbones.loading import load_backbone
+from ffscil.console import say
+from ffscil.data import Dataset, load_dataset
+from ffscil.devices import Compute, choose_compute
+from ffscil.errors import UserError
+from ffscil.federation.checkpoint import Checkpoint
+from ffscil.federation.loop import Federation
+from ffscil.federation.progress import Progress
+from ffscil.files import hash_json, require_writable, write_atomic
+from ffscil.method import Method
+from ffscil.plan import RunPlan, is_local_path, portable
+from ffscil.protocol.evaluation import Evaluator
+from ffscil.protocol.partition import Partition
+from ffscil.protocol.scenario import build_scenario
+from ffscil.protocol.shape import Task
+from ffscil.registry import built_in_methods, find_method
+from ffscil.runs.provenance import provenance
+from ffscil.runs.record import FORMAT_VERSION, RECORD_FILE, Record, read_record
+from ffscil.settings import Section, flatten, validated
+
+CHECKPOINT_DIR = "checkpoint"
+LOCAL_PATHS_FILE = "local-paths.json"  # for `predict`, since the record holds no path
+BASE_TASKS_DIR = ".base-tasks"
+
+LoadedData = dict[str, tuple[Dataset, str]]
+
+
+class RunBusy(Exception):
+    """Another process is computing this run."""
+
+
+def prepare(plan: RunPlan, data: str | Path | None, results: Path, loaded: LoadedData | None = None) -> "Run":
+    """Check the settings and find the data. `loaded` lets the runs of a sweep share their data sets."""
+    method_class = find_method(plan.method.name).load()
+    method_settings = validated(method_class.Settings, plan.method_settings, "method.")
+    compute = choose_compute(plan.settings.device, plan.settings.precision)
+    portable(plan.flat)  # missing weights files are named before any download of data
+    loaded = {} if loaded is None else loaded
+    if plan.dataset not in loaded:
+        dataset = load_dataset(plan.dataset, data)
+        loaded[plan.dataset] = dataset, dataset.fingerprint()
+    return Run(plan, method_class, method_settings, compute, *loaded[plan.dataset], results)
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: RunPlan
+    method_class: type[Method]
+    method_settings: Section
+    compute: Compute
+    dataset: Dataset
+    fingerprint: str
+    results: Path
+
+    def _identity(self, ignored: list[str]) -> str:
+        plan = self.plan
+        # A plug-in's defaults may change as its author works, so all of its settings count.
+        own = self.method_settings.model_dump(exclude_defaults=plan.method.name in built_in_methods())
+        settings = portable(flatten(plan.settings.model_dump(exclude_defaults=True) | {"method": own}))
+        settings = {key: value for key, value in settings.items() if key not in ("device", *ignored)}
+        return hash_json(
+            [plan.method.name, plan.method.version, plan.profile, plan.dataset, self.fingerprint, settings]
+        )
+
+    @property
+    def directory(self) -> Path:
+        plan = self.plan
+        name = "".join(letter if letter.isalnum() else "-" for letter in plan.method.name).strip("-")
+        parts = [name, plan.dataset, plan.profile, f"{plan.settings.shots}shot", f"seed{plan.settings.seed}"]
+        return self.results / "_".join([*parts, self._identity([])])
+
+    @property
+    def _base_task_dir(self) -> Path:
+        few_shot_only = ["shots", "federation.rounds", *(f"method.{key}" for key in self.plan.method.few_shot_settings)]
+        return self.results / BASE_TASKS_DIR / self._identity(few_shot_only) / CHECKPOINT_DIR
+
+    def is_finished(self) -> bool:
+        return (self.directory / RECORD_FILE).exists() and bool(read_record(self.directory))
+
+    def assemble(self) -> tuple[Method, Partition]:
+        """Everything that can still reveal a mistake of the user's, before any training."""
+        settings = self.plan.settings
+        require_writable(self.results, "--results")
+        scenario = build_scenario(self.dataset, settings)
+        scenario.check_images()
+        backbone = load_backbone(self.plan.method.backbone, settings.backbone, self.dataset.image_side, self.compute)
+        with self.compute.step(0):
+            method = self.method_class(self.method_settings, scenario.shape, backbone)
+        return method, Partition(scenario, settings.federation, settings.seed)
+
+    def execute(self, wait: bool = True) -> Path:
+        directory = self.directory
+        if self.is_finished():
+            say(f"{self.plan.title}: already finished")
+            return directory
+        method, partition = self.assemble()
+        require_writable(directory, "--results")
+        lock = FileLock(directory / ".lock")
+        try:
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                if not wait:
+                    raise RunBusy from None
+                say(f"{self.plan.title}: waiting for another process that is computing it")
+                lock.acquire()
+            if not self.is_finished():
+                self._train(method, partition)
+        except OSError as error:
+            raise UserError(
+                f"Cannot go on in {directory}: {error}. The last checkpoint is whole: free some disk space or mend the "
+                "folder's permissions, then repeat the command to resume."
+            ) from error
+        finally:
+            lock.release()
+        return directory
+
+    def _open_checkpoint(self, method: Method) -> Checkpoint:
+        checkpoint = Checkpoint(self.directory / CHECKPOINT_DIR, self.compute.device)
+        if checkpoint.exists:
+            checkpoint.verify()
+            say(f"{self.plan.title}: resuming at {_position(checkpoint, method)}")
+            return checkpoint
+        shutil.rmtree(checkpoint.folder, ignore_errors=True)  # files from before the first commit
+        shared = Checkpoint(self._base_task_dir, self.compute.device)
+        if not shared.exists:
+            return checkpoint
+        shared.verify()
+        shared.copy_to(checkpoint.folder)
+        say(f"{self.plan.title}: sharing the base task of an earlier run")
+        return Checkpoint(checkpoint.folder, self.compute.device)
+
+    def _train(self, method: Method, partition: Partition) -> None:
+        plan, settings, shape = self.plan, self.plan.settings, method.shape
+        checkpoint = self._open_checkpoint(method)
+        never_held = [label for task in shape.tasks for label in partition.never_held(task)]
+        if never_held:
+            names = ", ".join(shape.class_names[label] for label in never_held)
+            say(f"{plan.title}: no drawn client holds these classes, so they count as wrong: {names}")
+
+        def share_base_task(task: Task) -> None:
+            if task.is_base and not self._base_task_dir.exists():
+                checkpoint.copy_to(self._base_task_dir)
+
+        evaluator = Evaluator(
+            method, partition.scenario, settings.evaluation, settings.seed, self.compute.device, never_held
+        )
+        made_by = provenance(self.compute)
+        progress = Progress(f"{plan.method.name}, seed {settings.seed}", method, partition, checkpoint.manifest)
+        with progress.bar:
+            state = Federation(method, partition, evaluator, checkpoint, self.compute).run(progress, share_base_task)
+
+        paths: dict[str, Any] = {
+            k: str(Path(v).expanduser().absolute()) for k, v in plan.flat.items() if is_local_path(v)
+        }
+        if paths:
+            write_atomic(self.directory / LOCAL_PATHS_FILE, json.dumps(paths))
+        record = Record(
+            format_version=FORMAT_VERSION,
+            run=self.directory.name,
+            method=plan.method.name,
+            method_version=plan.method.version,
+            label=plan.method.label,
+            trainable=plan.method.trainable,
+            backbone=method.backbone.description,
+            profile=plan.profile,
+            dataset=plan.dataset,
+            data_fingerprint=self.fingerprint,
+            settings=portable(plan.flat),
+            variant=plan.variant,
+            shape=shape,
+            never_held=never_held,
+            notes=method.notes(state),
+            provenance=made_by
+            | {"weights_hash": method.backbone.weights_hash, "split_hash": partition.scenario.split_hash()},
+            finished=datetime.now(UTC).isoformat(timespec="microseconds"),
+            **dict(checkpoint.manifest.history),
+        )
+        write_atomic(self.directory / RECORD_FILE, record.model_dump_json() + "\n")
+
+
+def _position(checkpoint: Checkpoint, method: Method) -> str:
+    tasks, manifest = method.shape.tasks, checkpoint.manifest
+    task = tasks[min(manifest.task, len(tasks) - 1)]
+    left = method.phases(task)[manifest.phase :] if manifest.task < len(tasks) else []
+    return f"task {task.index}, " + (f"round {left[0].round + 1}" if left else f"after round {task.rounds}")

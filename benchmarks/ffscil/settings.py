@@ -1,0 +1,128 @@
+"""The typed settings of a run.
+
+A run's identity leaves out settings that equal the default given here. So a new setting keeps stored runs valid, and
+a default here must never change: profiles and presets carry the values that may.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from ffscil.errors import UserError
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class Section(BaseModel):
+    """Frozen, strictly typed settings that refuse unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class SplitSettings(Section):
+    base_classes: Count
+    ways: Count
+    few_shot_tasks: Natural = 0  # 0: as many as the classes allow
+    base_images: Natural = 0  # per class; 0: all
+    test_images: Natural = 0  # per class; 0: all
+    shuffle_classes: bool = False
+
+
+class FederationSettings(Section):
+    clients: Count = 20
+    clients_per_round: Count = 6
+    rounds: Count = 10
+    base_rounds: Count = 10
+    class_share: Share = 0.6
+    client_images: Natural = 0  # the most that a client trains on in a round; 0: all
+
+    @model_validator(mode="after")
+    def _enough_clients(self) -> Self:
+        if self.clients_per_round > self.clients:
+            raise ValueError(
+                f"federation.clients_per_round ({self.clients_per_round}) is more than federation.clients "
+                f"({self.clients}). Lower the first or raise the second"
+            )
+        return self
+
+
+class BackboneSettings(Section):
+    name: str = "google/vit-base-patch16-224"
+    weights: str = "pretrained"  # or "random", or a file
+    size: Count = 224
+    cnn: str = "timm/resnet18.a1_in1k"
+    cnn_weights: str = "random"
+    cnn_size: Natural = 0  # 0: the data set's own image size
+    cnn_stem: Literal["standard", "small"] = "standard"
+
+
+class EvaluationSettings(Section):
+    batch_size: Count = 128
+    released: bool = True
+    curve_batch_sizes: list[Count] = Field(default=[1, 2, 8, 32, 128])
+
+
+class TuningSettings(Section):
+    """The stream that tuning cuts from the base classes. Only `ffscil tune` switches it on."""
+
+    enabled: bool = False
+    base_classes: Count = 40
+    ways: Count = 5
+    few_shot_tasks: Count = 4
+
+
+class RunSettings(Section):
+    shots: Count = 5
+    seed: Natural = 0
+    device: str = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    augment: Literal["crop", "flip", "none"] = "crop"  # for methods on the ViT
+    split: SplitSettings
+    federation: FederationSettings = FederationSettings()
+    backbone: BackboneSettings = BackboneSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    tuning: TuningSettings = TuningSettings()
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, dot, name = key.partition(".")
+        if dot:
+            nested.setdefault(section, {})[name] = value
+        else:
+            nested[key] = value
+    return nested
+
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def validated(model: type[M], values: Mapping[str, Any], prefix: str = "", what: str = "setting") -> M:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key = prefix + ".".join(map(str, problem["loc"]))
+            if problem["type"] == "value_error":
+                problems.append(str(problem["ctx"]["error"]))
+            elif problem["type"] == "missing":
+                problems.append(f"{key} is missing")
+            elif problem["type"] == "extra_forbidden":
+                problems.append(f"{key} is not a known key")
+            else:
+                problems.append(f"{key} is {problem['input']!r}, but {problem['msg'].replace('Input', 'it', 1)}")
+        raise UserError(f"Invalid {what}: {'; '.join(problems)}.") from error

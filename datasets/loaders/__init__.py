@@ -1,0 +1,1 @@
+"""The data sets. NAME.toml describes one, and NAME.py has its `load` function."""

@@ -1,0 +1,23 @@
+"""The handwritten digits that scikit-learn bundles (Alpaydin and Kaynak, 1998)."""
+
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_digits
+
+from ffscil.data import ArrayImages, DataRequest, Dataset, LabelledImages
+
+SIDE = 32  # enlarged from 8, so that crops and generators work as on CIFAR
+TEST_EVERY = 4
+
+
+def load(request: DataRequest) -> Dataset:
+    digits = load_digits()
+    grey = (digits.images * 255 / 16).round().astype(np.uint8)
+    pixels = np.stack(
+        [Image.fromarray(one).resize((SIDE, SIDE), Image.Resampling.BICUBIC).convert("RGB") for one in grey]
+    )
+    is_test = np.zeros(len(pixels), bool)
+    for digit in range(10):
+        is_test[np.flatnonzero(digits.target == digit)[::TEST_EVERY]] = True
+    train, test = (LabelledImages(ArrayImages(pixels[rows]), digits.target[rows]) for rows in (~is_test, is_test))
+    return Dataset([str(digit) for digit in range(10)], train, test, SIDE, mirror=False)

@@ -1,0 +1,1 @@
+"""The built-in methods. NAME.toml describes a method and holds its presets; NAME.py holds its mathematics."""

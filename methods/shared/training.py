@@ -1,0 +1,60 @@
+"""The local training loop."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ffscil.method import LocalData, Section, Task, Tensors
+from ffscil.settings import Count, Positive
+
+Batch = TypeVar("Batch")
+Losses = dict[str, Tensor]
+
+
+class TrainingSettings(Section):
+    base_rate: Positive
+    few_shot_rate: Positive
+    base_epochs: Count
+    few_shot_epochs: Count
+    batch_size: Count
+
+    def rate(self, task: Task) -> float:
+        return self.base_rate if task.is_base else self.few_shot_rate
+
+    def epochs(self, task: Task) -> int:
+        return self.base_epochs if task.is_base else self.few_shot_epochs
+
+    def batches(self, data: LocalData, task: Task) -> Iterator[tuple[Tensor, Tensor]]:
+        """All batches of a client's round."""
+        sample = data.sample()
+        for _ in range(self.epochs(task)):
+            yield from sample.batches(self.batch_size)
+
+
+def trainable(tensors: Mapping[str, Tensor]) -> Tensors:
+    return {name: tensor.detach().clone().requires_grad_() for name, tensor in tensors.items()}
+
+
+def optimised_values(optimiser: torch.optim.Optimizer) -> int:
+    return sum(parameter.numel() for group in optimiser.param_groups for parameter in group["params"])
+
+
+def descend(
+    optimiser: torch.optim.Optimizer, batches: Iterable[Batch], losses: Callable[[Batch], Losses], clip: float = 0.0
+) -> dict[str, float]:
+    """One step per batch on the sum of the named losses. Returns each loss's mean over the steps."""
+    parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+    logged: dict[str, list[Tensor]] = {}
+    for batch in batches:
+        terms = losses(batch)
+        total = torch.stack(list(terms.values())).sum()
+        optimiser.zero_grad()
+        total.backward()
+        if clip:
+            torch.nn.utils.clip_grad_norm_(parameters, clip)
+        optimiser.step()
+        for name, term in (terms | {"total": total}).items():
+            logged.setdefault(name, []).append(term.detach())
+    return {name: float(torch.stack(values).mean()) for name, values in logged.items()}

@@ -1,0 +1,293 @@
+"""UOPP: Unified Optimized Prototype Prompt (Ma'sum et al., ICLR 2025). Equation numbers are the paper's."""
+
+import math
+from typing import Any, Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor
+from torch.nn import functional
+
+from ffscil.backbones.vit import PromptedViT, Slots
+from ffscil.method import TRAIN, LocalData, Method, Phase, Task, Tensors, Update
+from ffscil.settings import Count, Natural, Positive, Weight
+from ffscil.tensors import group_of, grouped
+
+from .gradnet import GradNet
+from .shared.averaging import fed_avg
+from .shared.prompts import (
+    KeyedPromptSettings,
+    by_block,
+    choose,
+    head_logits,
+    linear_head,
+    refine_keys,
+    task_cross_entropy,
+    uniform,
+    view_and_query,
+)
+from .shared.prototypes import class_means, cosines, with_rows
+from .shared.training import Losses, descend, optimised_values, trainable
+
+LOGIT_SCALE = 10
+HEAD = ("head.weight", "head.bias")
+
+
+class UOPPSettings(KeyedPromptSettings):
+    prompt_blocks: Count
+    base_draws: Count
+    episode_draws: Count
+    gradnet_rate: Positive
+    gradnet_gate: Weight
+    gradnet_estimators: Count
+    gradnet_width: Natural
+    ode_steps: Count
+    ode_adjoint: bool
+    static_prototypes: bool
+    rectify: bool
+    linear_head: bool
+    prototype_head: bool
+    copy_every_round: bool
+
+    @model_validator(mode="after")
+    def _has_a_head(self) -> Self:
+        if not (self.linear_head or self.prototype_head):
+            raise ValueError("method.linear_head and method.prototype_head are both off. Keep one of them")
+        return self
+
+
+def static_prototypes(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Eq. 2 and 3: the classes present, their means and their variances."""
+    classes, means, _ = class_means(features, labels)
+    deviations = features - (labels[:, None] == classes).to(features.dtype) @ means
+    return classes, means, class_means(deviations**2, labels)[1]
+
+
+def draw(means: Tensor, variances: Tensor, count: int) -> Tensor:
+    """(class, draw, feature)."""
+    return means[:, None] + variances[:, None].sqrt() * torch.randn(len(means), count, means.shape[1])
+
+
+def merge_prototypes(state: Tensors, messages: list[Tensors]) -> Tensors:
+    """Eq. 8 on first and second moments, for each class over the clients that sent it."""
+    total = torch.zeros(len(state["means"]), 1)
+    means, spread = torch.zeros_like(state["means"]), torch.zeros_like(state["means"])
+    for message in messages:
+        total[message["classes"].long()] += message["weight"]
+        means[message["classes"].long()] += message["weight"] * message["means"]
+    sent = total > 0
+    means = means / total.clamp(min=1)
+    for message in messages:
+        classes = message["classes"].long()
+        spread[classes] += message["weight"] * (message["variances"] + (message["means"] - means[classes]) ** 2)
+    return {
+        "means": torch.where(sent, means, state["means"]),
+        "variances": torch.where(sent, spread / total.clamp(min=1), state["variances"]),
+        "known": state["known"] | sent[:, 0],
+    }
+
+
+class UOPP(Method):
+    Settings = UOPPSettings
+    settings: UOPPSettings
+    backbone: PromptedViT
+
+    def initial_state(self) -> Tensors:
+        settings, width = self.settings, self.backbone.width
+        self.backbone.require_blocks(settings.prompt_blocks)
+        tasks, classes = len(self.shape.tasks), self.shape.class_count
+        return linear_head(self.shape.tasks[0].ways, width) | {
+            "prompts": uniform(tasks, settings.prompt_blocks, 2, settings.prompt_length, width),
+            "keys": uniform(tasks, width),
+            "means": torch.zeros(classes, width),
+            "variances": torch.zeros(classes, width),
+            "known": torch.zeros(classes, dtype=torch.bool),
+        }
+
+    def start_task(self, state: Tensors, task: Task) -> Tensors:
+        if task.is_base:
+            return state
+        state = state | {"prompts": with_rows(state["prompts"], task.index, state["prompts"][task.index - 1])}
+        if not self.settings.prototype_head:
+            rows = linear_head(task.ways, self.backbone.width)
+            state |= {name: torch.cat([state[name], rows[name]]) for name in HEAD}
+        return state
+
+    def _trains_linear_head(self, task: Task) -> bool:
+        return task.is_base or not self.settings.prototype_head
+
+    def _uses_prototypes(self, task: Task) -> bool:
+        return task.is_base or self.settings.prototype_head
+
+    def phases(self, task: Task) -> list[Phase]:
+        first = [Phase(task, 0, "prototypes")] if self._uses_prototypes(task) else []
+        return first + super().phases(task)
+
+    def broadcast(self, state: Tensors, phase: Phase) -> Tensors:
+        task = phase.task
+        copied = self.settings.copy_every_round and not task.is_base
+        message = {"prompt": state["prompts"][task.index - 1 if copied else task.index]}
+        if phase.name != TRAIN:
+            return message
+        message["key"] = state["keys"][task.index]
+        if self._trains_linear_head(task):
+            message |= {name: state[name] for name in HEAD}
+        if self._uses_prototypes(task):
+            message |= {name: state[name][task.classes] for name in ("means", "variances", "known")}
+        if not self._trains_linear_head(task):
+            base = self.shape.tasks[0].classes
+            # One shot has no variance, so draws never vary less than the base classes do on average.
+            floor = state["variances"][base][state["known"][base]].mean(0)
+            earlier = {"means": state["means"][: task.start], "known": state["known"][: task.start], "floor": floor}
+            message |= grouped("earlier", earlier)
+        return message
+
+    # Clients
+
+    def _slots(self, prompts: Tensor) -> Slots:
+        return Slots(prefixes=by_block(prompts, range(self.settings.prompt_blocks)))
+
+    def _prototypes(self, prompt: Tensor, data: LocalData) -> Tensors:
+        features = data.map(lambda images: self.backbone.features(images, self._slots(prompt[None])))
+        classes, means, variances = static_prototypes(features, data.labels)
+        return {"classes": classes.int(), "means": means, "variances": variances}
+
+    def _gradnet(self, private: Tensors) -> GradNet:
+        settings, width = self.settings, self.backbone.width
+        gradnet = GradNet(
+            width,
+            self.shape.tasks[1].ways,
+            settings.gradnet_estimators,
+            settings.gradnet_width or width,
+            settings.gradnet_gate,
+        )
+        if stored := group_of(private, "gradnet"):
+            gradnet.load_state_dict(stored)
+        return gradnet
+
+    def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
+        settings, task = self.settings, phase.task
+        if phase.name != TRAIN:
+            return Update(self._prototypes(message["prompt"], data.sample()) | {"weight": torch.tensor(1.0)})
+
+        learned = trainable({name: message[name] for name in ("prompt", "key", *HEAD) if name in message})
+        groups: list[dict[str, Any]] = [{"params": list(learned.values())}]
+        gradnet = self._gradnet(private) if settings.rectify and not self._trains_linear_head(task) else None
+        if gradnet is not None:
+            groups.append({"params": list(gradnet.parameters()), "lr": settings.gradnet_rate})
+        optimiser = torch.optim.Adam(groups, settings.rate(task))
+        queries = []
+
+        def matching_loss(query: Tensor) -> Tensor:
+            return settings.match_weight * (1 - cosines(query, learned["key"][None]).mean())
+
+        def losses(batch: tuple[Tensor, Tensor]) -> Losses:
+            images, labels = batch
+            view, query = view_and_query(self.backbone, images, self.shape)
+            queries.append(query)
+            features = self.backbone(view, self._slots(learned["prompt"][None]))
+            if self._trains_linear_head(task):
+                loss = self.linear_loss(learned, features, labels, message, task)
+            else:
+                loss = self.prototype_loss(gradnet, features, labels, message, task)
+            return {"cross_entropy": loss, "match": matching_loss(query)}
+
+        logged = descend(optimiser, settings.batches(data, task), losses, settings.clip)
+        refine_keys(learned["key"], lambda: matching_loss(torch.cat(queries)), settings)
+
+        rounds = private.get("rounds", torch.zeros(len(self.shape.tasks)))
+        private = private | {"rounds": with_rows(rounds, task.index, rounds[task.index] + 1)}
+        upload = learned | {"weight": private["rounds"][task.index]}  # w_l of Eq. 8
+        if self._uses_prototypes(task):
+            # The prototypes that will be frozen come from all of the client's images, whatever the profile's cap.
+            upload |= self._prototypes(learned["prompt"].detach(), data if phase.is_last_round else data.sample())
+        if gradnet is not None:
+            static = upload["means"]
+            with torch.no_grad():
+                upload["means"], _ = self._episode(
+                    gradnet, upload["classes"].long(), static, upload["variances"], message, task
+                )
+            logged["rectification_shift"] = float(((upload["means"] - static).norm(dim=1) / static.norm(dim=1)).mean())
+            private |= grouped("gradnet", gradnet.state_dict())
+        return Update(upload, private, logged, optimised_values(optimiser))
+
+    def linear_loss(self, learned: Tensors, features: Tensor, labels: Tensor, message: Tensors, task: Task) -> Tensor:
+        """Eq. 9: draws from the global prototypes teach the classes that the client lacks."""
+        if task.is_base and self.settings.static_prototypes:
+            known, count = message["known"], self.settings.base_draws
+            features = torch.cat(
+                [features, draw(message["means"][known], message["variances"][known], count).flatten(0, 1)]
+            )
+            labels = torch.cat([labels, known.nonzero()[:, 0].repeat_interleave(count)])
+        return task_cross_entropy(head_logits(learned, features), labels, task)
+
+    def _episode(
+        self, gradnet: GradNet | None, classes: Tensor, means: Tensor, variances: Tensor, message: Tensors, task: Task
+    ) -> tuple[Tensor, Tensor]:
+        """Eq. 6: the dynamic prototypes of these classes, and the support set."""
+        settings, floor, own = self.settings, message["earlier/floor"], classes - task.start
+        support = draw(means, variances.maximum(floor), settings.episode_draws)
+        if gradnet is None:
+            return means, support
+        # A class that the server has not seen yet starts from the client's own mean.
+        centres = torch.where(
+            message["known"][:, None], message["means"], with_rows(message["means"], own, means.detach())
+        )
+        present = with_rows(message["known"], own, True)
+        query = draw(centres[present], message["variances"][present].maximum(floor), settings.episode_draws)
+        return gradnet.rectify(
+            means, own, support, query.flatten(0, 1), settings.ode_steps, settings.ode_adjoint
+        ), support
+
+    def prototype_loss(
+        self, gradnet: GradNet | None, features: Tensor, labels: Tensor, message: Tensors, task: Task
+    ) -> Tensor:
+        """Eq. 10, against the unified prototypes: earlier ones, dynamic ones, and global ones for the rest."""
+        classes, means, variances = static_prototypes(features, labels)
+        dynamic, support = self._episode(gradnet, classes, means, variances, message, task)
+        unified = with_rows(torch.cat([message["earlier/means"], message["means"]]), classes, dynamic)
+        earlier = message["earlier/known"] & self.settings.static_prototypes
+        competing = with_rows(torch.cat([earlier, message["known"]]), classes, True)
+        logits = LOGIT_SCALE * cosines(torch.cat([features, support.flatten(0, 1)]), unified)
+        targets = torch.cat([labels, classes.repeat_interleave(support.shape[1])])
+        return functional.cross_entropy(logits.masked_fill(~competing, -math.inf), targets)
+
+    # Server
+
+    def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
+        if "means" in messages[0]:
+            state = state | merge_prototypes(state, messages)
+        if phase.name != TRAIN:
+            return state
+        merged = fed_avg(
+            messages, [name for name in ("prompt", "key", *HEAD) if name in messages[0]], "weight"
+        )  # Eq. 8
+        prompts = with_rows(state["prompts"], phase.task.index, merged.pop("prompt"))
+        keys = with_rows(state["keys"], phase.task.index, merged.pop("key"))
+        return state | merged | {"prompts": prompts, "keys": keys}
+
+    def route(self, state: Tensors, images: Tensor, latest: Task, batch_size: int = 1) -> Tensor:
+        similarities = cosines(self.backbone.features(images), state["keys"][: latest.index + 1])
+        return choose(similarities, 1, batch_size)[:, 0]
+
+    def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
+        return self._scores(state, images, self.route(state, images, latest), latest, latest)
+
+    def predict_released(
+        self, state: Tensors, images: Tensor, latest: Task, batch_size: int, true_task: Task
+    ) -> Tensor:
+        return self._scores(state, images, self.route(state, images, latest, batch_size), latest, true_task)
+
+    def _scores(self, state: Tensors, images: Tensor, routes: Tensor, latest: Task, last_candidate: Task) -> Tensor:
+        """Eq. 7."""
+        features = self.backbone.features(images, self._slots(state["prompts"][routes]))
+        if not self.settings.prototype_head:
+            return head_logits(state, features)
+        by_prototype = LOGIT_SCALE * cosines(features, state["means"][: latest.stop])
+        by_prototype[:, last_candidate.stop :] = -math.inf
+        if not self.settings.linear_head:
+            return by_prototype
+        linear = head_logits(state, features)
+        # The linear head knows no novel class. They rank below all of its classes, so only `task-given` can pick one.
+        novel = by_prototype[:, linear.shape[1] :] - LOGIT_SCALE - 1 + linear.amin(1, keepdim=True)
+        return torch.where(routes[:, None] == 0, torch.cat([linear, novel], 1), by_prototype)
