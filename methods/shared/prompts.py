@@ -76,3 +76,8 @@ def choose(similarities: Tensor, count: int = 1, batch_size: int = 1) -> Tensor:
         tallies = torch.cat([batch.sum(0).expand(len(batch), -1) for batch in votes.split(batch_size)])
         nominated = tallies.argsort(dim=1, descending=True, stable=True)[:, :count]
     return nominated.sort(1).values
+
+
+def rows_of(pool: Tensor, chosen: Tensor) -> Tensor:
+    """pool[chosen], as a product: the gradient of an index adds repeats in an order that varies from run to run."""
+    return torch.tensordot(functional.one_hot(chosen, len(pool)).to(pool.dtype), pool, 1)

@@ -26,15 +26,23 @@ class TrainingSettings(Section):
     def epochs(self, task: Task) -> int:
         return self.base_epochs if task.is_base else self.few_shot_epochs
 
-    def batches(self, data: LocalData, task: Task) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(
+        self, data: LocalData, task: Task, before_epoch: Callable[[int], None] = lambda epoch: None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """All batches of a client's round."""
         sample = data.sample()
-        for _ in range(self.epochs(task)):
+        for epoch in range(self.epochs(task)):
+            before_epoch(epoch)
             yield from sample.batches(self.batch_size)
 
 
 def trainable(tensors: Mapping[str, Tensor]) -> Tensors:
     return {name: tensor.detach().clone().requires_grad_() for name, tensor in tensors.items()}
+
+
+def set_rate(optimiser: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimiser.param_groups:
+        group["lr"] = rate
 
 
 def optimised_values(optimiser: torch.optim.Optimizer) -> int:

@@ -54,6 +54,8 @@ class FunctionalCNN:
 
     def __call__(self, weights: Mapping[str, Tensor], images: Tensor, train: bool = False) -> Tensor:
         """Pooled features in fp32. In training mode the running statistics in `weights` are updated in place."""
+        if train and len(images) == 1:  # BatchNorm needs two values, and a copy changes no mean or variance
+            return self(weights, images.expand(2, -1, -1, -1), train)[:1]
         x = ((resized(unit_range(images), self.size) - self.mean) / self.std).contiguous(
             memory_format=torch.channels_last
         )

@@ -1,0 +1,46 @@
+"""Embeddings of short texts, from CLIP's text tower or a sentence encoder."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ffscil.backbones.weights import missing_weights
+
+
+def embed_texts(encoder: str, texts: list[str], setting: str) -> tuple[Tensor, bool]:
+    """One row per text, and whether the encoder is a CLIP, whose projected output is left unnormalised."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    source = str(Path(encoder).expanduser()) if encoder.startswith("~") else encoder
+    # Loading may draw random numbers, and how many must not depend on what is cached.
+    with torch.device("cpu"), torch.random.fork_rng([]), torch.no_grad():
+        try:
+            config = _load(transformers.AutoConfig, source)
+            is_clip = config.model_type.startswith("clip")
+            model = _load(
+                transformers.CLIPTextModelWithProjection if is_clip else transformers.AutoModel, source
+            ).eval()
+            tokens = _load(transformers.AutoTokenizer, source)(
+                texts, padding=True, truncation=True, return_tensors="pt"
+            )
+        except Exception as error:
+            raise missing_weights(encoder, setting, error) from error
+        output = model(input_ids=tokens["input_ids"], attention_mask=tokens["attention_mask"])
+        if is_clip:
+            return output.text_embeds.float(), True
+        mean = (output.last_hidden_state * tokens["attention_mask"][..., None]).sum(1)
+        return torch.nn.functional.normalize(mean.float()), False
+
+
+def _load(kind: Any, source: str) -> Any:
+    """From the cache if it is all there, so that a second run needs no network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = not Path(source).exists() and all(
+        isinstance(try_to_load_from_cache(source, name), str) for name in ("model.safetensors", "tokenizer.json")
+    )
+    return kind.from_pretrained(source, local_files_only=cached)

@@ -1,0 +1,94 @@
+"""Fed3R (Fani et al., ICML 2024): ridge regression on frozen features, from sums that clients send once."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ffscil.backbones.vit import PromptedViT
+from ffscil.method import LocalData, Method, Phase, Section, Task, Tensors, Update
+from ffscil.settings import Positive
+
+from .shared.prototypes import class_means, unreported
+
+NOBODY = -1
+
+
+class Fed3RSettings(Section):
+    ridge: Positive
+
+
+def with_constant(features: Tensor) -> Tensor:
+    return functional.pad(features, (0, 1), value=1.0)
+
+
+def ridge_head(gram: Tensor, sums: Tensor, ridge: float) -> Tensor:
+    """W = (G + lambda I)^-1 B, a row per class, each divided by the norm of its weights without the bias."""
+    head = torch.linalg.solve(gram + ridge * torch.eye(len(gram), device=gram.device), sums.T).T
+    return (head / head[:, :-1].norm(dim=1, keepdim=True).clamp(min=1e-30)).float()
+
+
+class Fed3R(Method):
+    Settings = Fed3RSettings
+    settings: Fed3RSettings
+    backbone: PromptedViT
+
+    def initial_state(self) -> Tensors:
+        classes, width = self.shape.class_count, self.backbone.width + 1
+        return {
+            "gram": torch.zeros(width, width, dtype=torch.float64, device="cpu"),  # upper triangle
+            "sums": torch.zeros(classes, width, dtype=torch.float64, device="cpu"),
+            "counts": torch.zeros(classes, dtype=torch.int32),
+            "reporter": torch.full((classes,), NOBODY, dtype=torch.int32),
+        }
+
+    def phases(self, task: Task) -> list[Phase]:
+        # G cannot be split by class once it is summed. So where holders have the same images, they first offer their
+        # classes, and the server picks one reporter for each.
+        names = ("offer", "statistics") if task.shared_images else ("statistics",)
+        return [Phase(task, index, name) for index in range(task.rounds) for name in names]
+
+    def broadcast(self, state: Tensors, phase: Phase) -> Tensors:
+        return {name: state[name][: phase.task.stop] for name in ("counts", "reporter")}
+
+    def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
+        fresh, private = unreported(data, private, message["counts"], phase.task)
+        if phase.name == "offer":
+            return Update(
+                {"classes": fresh.labels.unique().int(), "client": torch.tensor(data.client, dtype=torch.int32)}
+            )
+        if phase.task.shared_images:
+            fresh = fresh.subset(message["reporter"][fresh.labels] == data.client)
+        if not len(fresh):
+            return Update({})
+        features = with_constant(fresh.map(self.backbone.features))
+        classes, means, counts = class_means(features, fresh.labels)
+        exact = features.cpu().double()
+        triangle = (exact.T @ exact)[_upper(features.shape[1])].float()
+        return Update(
+            {"gram": triangle, "classes": classes.int(), "sums": means * counts[:, None], "counts": counts.int()},
+            private,
+        )
+
+    def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
+        if phase.name == "offer":
+            reporter = state["reporter"].clone()
+            for message in reversed(messages):  # the first to offer a class gets it
+                reporter[message["classes"].long()] = message["client"]
+            return state | {"reporter": reporter}
+        gram, sums, counts = (state[name].clone() for name in ("gram", "sums", "counts"))
+        for message in filter(None, messages):
+            gram[_upper(len(gram))] += message["gram"].cpu()
+            sums[message["classes"].long().cpu()] += message["sums"].cpu()
+            counts[message["classes"].long()] += message["counts"]
+        return state | {"gram": gram, "sums": sums, "counts": counts}
+
+    def end_task(self, state: Tensors, task: Task) -> Tensors:
+        gram = state["gram"] + state["gram"].triu(1).T
+        return state | {"head": ridge_head(gram, state["sums"][: task.stop], self.settings.ridge)}
+
+    def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
+        return with_constant(self.backbone.features(images)) @ state["head"].T
+
+
+def _upper(size: int) -> Tensor:
+    return torch.ones(size, size, dtype=torch.bool, device="cpu").triu()

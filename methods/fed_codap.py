@@ -1,0 +1,117 @@
+"""CODA-Prompt (Smith et al., CVPR 2023) under FedAvg: each image's prefix is a weighted sum of components."""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from ffscil.backbones.vit import Slots
+from ffscil.errors import UserError
+from ffscil.method import LocalData, Phase, Task, Tensors, Update
+from ffscil.settings import Count, Weight
+
+from .shared.prompt_tuning import PromptBatch, PromptTuning
+from .shared.prompts import by_block, head_logits, task_cross_entropy
+from .shared.training import Losses, TrainingSettings, descend, optimised_values, set_rate, trainable
+
+PARTS = ("prompts", "keys", "attention")  # P, K and A, each (block, component, values)
+
+
+class CodaSettings(TrainingSettings):
+    components: Count
+    prompt_blocks: Count
+    prompt_length: Annotated[int, Field(ge=2, multiple_of=2)]  # half are keys, and half values
+    orthogonality_weight: Weight
+    cosine_epochs: bool
+
+
+def with_orthonormal_rows(table: Tensor, rows: range) -> Tensor:
+    """Gram-Schmidt in each block: a normal draw, less its projection on every earlier row, at unit length."""
+    table = table.clone()
+    for row in rows:
+        vector = torch.randn_like(table[:, row])
+        for earlier in functional.normalize(table[:, :row], dim=2).unbind(1):
+            vector = vector - (vector * earlier).sum(1, keepdim=True) * earlier
+        table[:, row] = functional.normalize(vector, dim=1)
+    return table
+
+
+def orthogonality_penalty(table: Tensor) -> Tensor:
+    """O(X), summed over the blocks."""
+    return ((table @ table.mT - torch.eye(table.shape[1])) ** 2).mean((1, 2)).sum()
+
+
+class FedCodaP(PromptTuning):
+    Settings = CodaSettings
+    settings: CodaSettings
+
+    @property
+    def pool_size(self) -> int:
+        return max(self.settings.components, len(self.shape.tasks))
+
+    def own_components(self, task: Task) -> range:
+        per_task = self.pool_size // len(self.shape.tasks)
+        return range(task.index * per_task, (task.index + 1) * per_task)
+
+    def initial_state(self) -> Tensors:
+        settings, width = self.settings, self.backbone.width
+        self.backbone.require_blocks(settings.prompt_blocks)
+        if self.pool_size > width:
+            raise UserError(
+                f"{self.pool_size} components cannot be orthogonal in {width} features. Lower method.components."
+            )
+        head = torch.nn.Linear(width, self.shape.class_count)
+        sizes = {"prompts": settings.prompt_length * width, "keys": width, "attention": width}
+        pool = {part: torch.zeros(settings.prompt_blocks, self.pool_size, sizes[part]) for part in PARTS}
+        return pool | {"head.weight": head.weight, "head.bias": head.bias}
+
+    def start_task(self, state: Tensors, task: Task) -> Tensors:
+        return state | {part: with_orthonormal_rows(state[part], self.own_components(task)) for part in PARTS}
+
+    def active(self, weights: Tensors, task: Task) -> list[Tensor]:
+        """P, K and A of the tasks so far. Earlier tasks' components count, but get no gradient."""
+        own = self.own_components(task)
+        return [torch.cat([weights[p][:, : own.start].detach(), weights[p][:, own.start : own.stop]], 1) for p in PARTS]
+
+    def attend(self, attention: Tensor) -> Tensor:
+        return attention
+
+    def slots(self, weights: Tensors, query: Tensor, task: Task) -> Slots:
+        """p = sum_j cos(q * A_j, K_j) P_j in each block."""
+        prompts, keys, attention = self.active(weights, task)
+        shares = functional.cosine_similarity(query[:, None, None] * self.attend(attention), keys, dim=-1)
+        prefixes = torch.einsum("ibc,bcv->ibv", shares, prompts).unflatten(2, (2, -1, self.backbone.width))
+        return Slots(prefixes=by_block(prefixes, range(self.settings.prompt_blocks)))
+
+    def losses(self, learned: Tensors, features: Tensor, batch: PromptBatch, message: Tensors, task: Task) -> Losses:
+        losses = {"cross_entropy": task_cross_entropy(head_logits(learned, features), batch.labels, task)}
+        if weight := self.settings.orthogonality_weight:
+            penalties = [orthogonality_penalty(part) for part in self.active(learned, task)]
+            losses["orthogonality"] = weight * torch.stack(penalties).sum()
+        return losses
+
+    def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
+        settings, task = self.settings, phase.task
+        learned = trainable(message)
+        optimiser = torch.optim.Adam(learned.values(), settings.rate(task))
+
+        def schedule(epoch: int) -> None:
+            if settings.cosine_epochs and epoch:
+                set_rate(
+                    optimiser, settings.rate(task) * math.cos(0.495 * math.pi * epoch / (settings.epochs(task) - 1))
+                )
+
+        def step(images_and_labels: tuple[Tensor, Tensor]) -> Losses:
+            batch = self.prompt_batch(*images_and_labels)
+            features = self.backbone(batch.view, self.slots(learned, batch.query, task))
+            return self.losses(learned, features, batch, message, task)
+
+        logged = descend(optimiser, settings.batches(data, task, schedule), step)
+        return Update(learned, None, logged, optimised_values(optimiser))
+
+    def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
+        features = self.backbone.features(images, self.slots(state, self.backbone.features(images), latest))
+        return head_logits(state, features)[:, : latest.stop]

@@ -1,0 +1,57 @@
+"""Fed-CPrompt (Bagwe et al., 2023): CODA-Prompt with a contrastive loss, in the form of its released code."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ffscil.method import LocalData, Phase, Task, Tensors, Update
+from ffscil.settings import Weight
+
+from .fed_codap import PARTS, CodaSettings, FedCodaP, with_orthonormal_rows
+from .shared.prompt_tuning import PromptBatch
+from .shared.training import Losses
+
+
+class CPromptSettings(CodaSettings):
+    pull_weight: Weight
+    push_weight: Weight
+    margin: Weight
+
+
+def contrastive_loss(features: Tensor, current: Tensor, previous: Tensor | None, settings: CPromptSettings) -> Tensor:
+    """L_C2: stay near this round's global model, and away from the last task's. Distances are summed over the batch."""
+    pull = settings.pull_weight * ((features - current) ** 2).sum()
+    if previous is None:
+        return pull
+    return (pull - settings.push_weight * ((features - previous) ** 2).sum() + settings.margin).relu()
+
+
+class FedCPrompt(FedCodaP):
+    Settings = CPromptSettings
+    settings: CPromptSettings
+
+    def initial_state(self) -> Tensors:
+        state = super().initial_state()
+        return state | {part: with_orthonormal_rows(state[part], range(self.pool_size)) for part in PARTS}
+
+    def start_task(self, state: Tensors, task: Task) -> Tensors:
+        return state
+
+    def attend(self, attention: Tensor) -> Tensor:
+        return attention.softmax(-1)
+
+    def losses(self, learned: Tensors, features: Tensor, batch: PromptBatch, message: Tensors, task: Task) -> Losses:
+        with torch.no_grad():
+            current = self.backbone(batch.view, self.slots(message, batch.query, task))
+            previous = None
+            if not task.is_base:  # earlier components are frozen, so the download still holds the last task's model
+                previous = self.backbone.features(
+                    batch.view, self.slots(message, batch.query, self.shape.tasks[task.index - 1])
+                )
+        contrastive = contrastive_loss(features, current, previous, self.settings)
+        return super().losses(learned, features, batch, message, task) | {"contrastive": contrastive}
+
+    def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
+        update = super().client_update(message, private, data, phase)
+        return replace(update, message=update.message | {"samples": torch.tensor(float(len(data.sample())))})

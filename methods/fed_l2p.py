@@ -1,0 +1,47 @@
+"""Learning to Prompt (Wang et al., CVPR 2022) under FedAvg: one pool of prompts that all tasks share."""
+
+from typing import Self
+
+from pydantic import model_validator
+from torch import Tensor
+
+from ffscil.backbones.vit import Slots
+from ffscil.method import Task, Tensors
+from ffscil.settings import Count
+
+from .shared.prompt_tuning import PoolSettings, PromptPool
+from .shared.prompts import choose, linear_head, rows_of, uniform
+from .shared.prototypes import cosines
+
+
+class L2PSettings(PoolSettings):
+    pool_size: Count
+    top_k: Count
+    vote_in_training: bool
+
+    @model_validator(mode="after")
+    def _pool_is_large_enough(self) -> Self:
+        if self.top_k > self.pool_size:
+            raise ValueError("method.top_k is more than method.pool_size. Lower the first or raise the second")
+        return self
+
+
+class FedL2P(PromptPool):
+    Settings = L2PSettings
+    settings: L2PSettings
+
+    def initial_state(self) -> Tensors:
+        size, width = self.settings.pool_size, self.backbone.width
+        pool = {"prompts": uniform(size, self.settings.prompt_length, width), "keys": uniform(size, width)}
+        return pool | linear_head(self.shape.class_count, width)
+
+    def training_choice(self, keys: Tensor, query: Tensor, task: Task) -> Tensor:
+        return self.test_choice(keys, query, task, len(query) if self.settings.vote_in_training else 1)
+
+    def test_choice(self, keys: Tensor, query: Tensor, latest: Task, batch_size: int) -> Tensor:
+        return choose(cosines(query, keys), self.settings.top_k, batch_size)
+
+    def features(self, weights: Tensors, images: Tensor, chosen: Tensor, batch_size: int, train: bool) -> Tensor:
+        """The mean output of the chosen prompts, which enter as tokens."""
+        slots = Slots(tokens=rows_of(weights["prompts"], chosen).flatten(1, 2))
+        return self.backbone(images, slots) if train else self.backbone.features(images, slots)

@@ -1,0 +1,153 @@
+"""S3C (Kalla and Biswas, ECCV 2022) under FedAvg: a stochastic cosine head over classes and rotations."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ffscil.backbones.cnn import FunctionalCNN
+from ffscil.method import TRAIN, LocalData, Method, Phase, Task, Tensors, Update
+from ffscil.settings import Weight
+from ffscil.tensors import group_of, grouped
+
+from .shared.augment import cnn_view
+from .shared.averaging import fed_avg
+from .shared.classifier import sgd, working_copy
+from .shared.prototypes import cosines, means_message, pooled_means, unreported, with_rows
+from .shared.training import Losses, TrainingSettings, descend, optimised_values, trainable
+
+ROTATIONS = 4
+LOGIT_SCALE = 16
+BODY = "body"  # the CNN and its attention block
+HEAD = ("mu", "s")  # each (class, rotation, feature)
+DECAY_AT = (0.6, 0.8)  # of the base task's rounds
+
+
+class S3CSettings(TrainingSettings):
+    prototype_weight: Weight
+    weight_decay: Weight
+
+
+def rotated(images: Tensor) -> Tensor:
+    """Image i's r-th quarter turn is at 4 i + r."""
+    return torch.stack([images.rot90(turns, (2, 3)) for turns in range(ROTATIONS)], 1).flatten(0, 1)
+
+
+def rotation_labels(labels: Tensor) -> Tensor:
+    return (ROTATIONS * labels[:, None] + torch.arange(ROTATIONS)).flatten()
+
+
+def attend(body: Tensors, pooled: Tensor, train: bool) -> Tensor:
+    """Attention over a single token, which leaves only the value and output maps."""
+    values = pooled @ body["attention.value"].T * functional.dropout(torch.ones(len(pooled), 1), 0.1, train)
+    output = functional.dropout(functional.linear(values, body["attention.output"], body["attention.bias"]), 0.5, train)
+    return functional.layer_norm(pooled + output, pooled.shape[1:], body["attention.scale"], body["attention.shift"])
+
+
+def sampled_rows(head: Tensors) -> Tensor:
+    """w = mu + softplus(s - 4) eps, with row 4 c + r."""
+    return (head["mu"] + functional.softplus(head["s"] - 4) * torch.randn_like(head["mu"])).flatten(0, 1)
+
+
+class FedS3C(Method):
+    Settings = S3CSettings
+    settings: S3CSettings
+    backbone: FunctionalCNN
+
+    def initial_state(self) -> Tensors:
+        classes, width = self.shape.class_count, self.backbone.width
+        attention = {
+            "attention.value": torch.randn(width, width) / width**0.5,
+            "attention.output": nn.init.xavier_normal_(torch.empty(width, width)),
+            "attention.bias": torch.zeros(width),
+            "attention.scale": torch.ones(width),
+            "attention.shift": torch.zeros(width),
+        }
+        return grouped(BODY, self.backbone.initial_weights() | attention) | {
+            "mu": 0.01 * torch.randn(classes, ROTATIONS, width),
+            "s": torch.zeros(classes, ROTATIONS, width),
+            "prototypes": torch.zeros(classes, width),
+            "counts": torch.zeros(classes, dtype=torch.int32),
+        }
+
+    def phases(self, task: Task) -> list[Phase]:
+        if task.is_base:
+            return [*super().phases(task), Phase(task, task.rounds - 1, "centroids", "participants")]
+        return [Phase(task, index, name) for index in range(task.rounds) for name in ("centroids", TRAIN)]
+
+    def broadcast(self, state: Tensors, phase: Phase) -> Tensors:
+        task, message = phase.task, grouped(BODY, group_of(state, BODY))
+        if phase.name != TRAIN:
+            return message | {"counts": state["counts"][: task.stop]}
+        known = state["counts"][: task.start] > 0
+        earlier = {"prototypes": state["prototypes"][: task.start][known], "classes": known.nonzero()[:, 0]}
+        return message | {name: state[name][: task.stop] for name in HEAD} | grouped("earlier", earlier)
+
+    def frozen_features(self, body: Tensors, images: Tensor, train: bool = False) -> Tensor:
+        """(image, rotation, feature)."""
+        return attend(body, self.backbone.features(body, rotated(images)), train).unflatten(0, (-1, ROTATIONS))
+
+    def losses(self, head: Tensors, features: Tensor, labels: Tensor, message: Tensors) -> Losses:
+        rows = sampled_rows(head)
+        losses = {"s3c": functional.cross_entropy(LOGIT_SCALE * cosines(features, rows), rotation_labels(labels))}
+        if len(old := message["earlier/classes"]):
+            remembered = functional.cross_entropy(
+                LOGIT_SCALE * cosines(message["earlier/prototypes"], rows), ROTATIONS * old
+            )
+            losses["prototype"] = self.settings.prototype_weight * remembered
+        return losses
+
+    def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
+        settings, task, body = self.settings, phase.task, group_of(message, BODY)
+        if phase.name != TRAIN:
+            return self._centroids(body, private, data, message["counts"], task)
+
+        head = trainable({name: message[name] for name in HEAD})
+        if task.is_base:
+            body, parameters = working_copy(body)
+            rate = settings.base_rate * 0.1 ** sum(phase.round >= share * task.rounds for share in DECAY_AT)
+            optimiser = sgd([*parameters, *head.values()], rate, 0.9, settings.weight_decay, nesterov=True)
+        else:
+            optimiser = torch.optim.SGD(head.values(), settings.few_shot_rate, momentum=0.9, dampening=0.9)
+
+        def step(batch: tuple[Tensor, Tensor]) -> Losses:
+            images, labels = batch
+            if task.is_base:
+                features = attend(
+                    body, self.backbone(body, rotated(cnn_view(images, self.shape)), train=True), train=True
+                )
+            else:
+                features = self.frozen_features(body, images, train=True).flatten(0, 1)
+            return self.losses(head, features, labels, message)
+
+        logged = descend(optimiser, settings.batches(data, task), step)
+        upload = (
+            head | (grouped(BODY, body) if task.is_base else {}) | {"samples": torch.tensor(float(len(data.sample())))}
+        )
+        return Update(upload, None, logged, optimised_values(optimiser))
+
+    def _centroids(self, body: Tensors, private: Tensors, data: LocalData, counts: Tensor, task: Task) -> Update:
+        fresh, private = unreported(data, private, counts, task)
+        if not len(fresh):
+            return Update({})
+        if task.is_base:  # base rows are learned, so only the unrotated prototype is needed
+            features = fresh.map(lambda images: attend(body, self.backbone.features(body, images), False)[:, None])
+        else:
+            features = fresh.map(lambda images: self.frozen_features(body, images))
+        return Update(means_message(features, fresh.labels), private)
+
+    def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
+        task = phase.task
+        if phase.name == TRAIN:
+            merged = fed_avg(messages, weight="samples")
+            return state | merged | {name: with_rows(state[name], slice(task.stop), merged[name]) for name in HEAD}
+        upright = [message | {"means": message["means"][:, 0]} for message in messages if message]
+        prototypes, counts = pooled_means(state["prototypes"], state["counts"], upright, task)
+        mu = state["mu"]
+        if not task.is_base:  # only on a class's first report, since a later one would erase the fine-tuning
+            centroids, _ = pooled_means(torch.zeros_like(mu), torch.zeros_like(counts), messages, task)
+            mu = torch.where(((state["counts"] == 0) & (counts > 0))[:, None, None], centroids, mu)
+        return state | {"prototypes": prototypes, "counts": counts, "mu": mu}
+
+    def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
+        features = self.frozen_features(group_of(state, BODY), images)
+        return LOGIT_SCALE * cosines(features.transpose(0, 1), state["mu"][: latest.stop].transpose(0, 1)).mean(0)

@@ -1,0 +1,272 @@
+"""LGA (Dong et al., TPAMI 2023), as its released code defines it: exemplars, weighted losses and a proxy server."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from ffscil.backbones.pixels import unit_range
+from ffscil.method import TRAIN, LocalData, Phase, Task, Tensors, Update
+from ffscil.settings import Count, Natural, Weight
+from ffscil.tensors import group_of, grouped
+
+from .lga_proxy import GradientEncoder, augmented
+from .shared.augment import cnn_view
+from .shared.averaging import fed_avg
+from .shared.classifier import BRIGHTNESS, MODEL, GrowingClassifier, sgd, working_copy
+from .shared.prompts import head_logits
+from .shared.training import Losses, TrainingSettings, descend, optimised_values, set_rate
+
+WEIGHT_RANGE = (0.5, 5.0)
+RATE_CUTS = (0.5, 0.75, 0.9)  # of a task's epochs; each divides the rate by 5
+FIRST_RHO = 0.15
+
+
+class LGASettings(TrainingSettings):
+    rate_classes: Natural
+    weight_decay: Weight
+    memory_size: Count
+    replay_images: Natural
+    entropy_rise: Weight
+    entropy_images: Natural
+    known_boundary: bool
+    perturbation_steps: Natural
+    perturbation_rate: Weight
+    inversion_steps: Count
+    kept_iterates: Count
+    inversions_per_class: Natural
+    unscored_share: Annotated[float, Field(ge=0, le=1)]
+    disjoint_groups: bool
+    rate_cuts_persist: bool
+    reset_record_once: bool
+
+
+def sample_weights(logits: Tensor, labels: Tensor, origins: Tensor, task: Task, disjoint: bool = False) -> Tensor:
+    """w_i before clipping. `origins` is each sample's task."""
+    difficulty = (1 - logits.detach().gather(1, labels[:, None])[:, 0].sigmoid()) ** (task.index / (task.index + 1))
+    groups = [origins == task.index] + [origins == k if disjoint else origins <= k for k in range(task.index)]
+    weights = torch.zeros_like(difficulty)
+    for group in groups:
+        weights += group * difficulty / ((group * difficulty).sum() / group.sum().clamp(min=1)).clamp(min=1e-12)
+    return weights
+
+
+def weighted_bce(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    return functional.binary_cross_entropy_with_logits(logits, targets, weights[:, None].expand_as(logits))
+
+
+def herding(features: Tensor, count: int) -> Tensor:
+    """Positions that keep the picks' mean nearest to the class mean, on unit features. Picks may repeat."""
+    features = functional.normalize(features)
+    picks, total = [], torch.zeros_like(features[0])
+    for number in range(1, count + 1):
+        picks.append(((total + features) / number - features.mean(0)).norm(dim=1).argmin())
+        total = total + features[picks[-1]]
+    return torch.stack(picks)
+
+
+def joined_memory(memory: Tensors, added: Tensors, budget: int) -> Tensors:
+    """Both, with each class's list cut to its first floor(budget / classes)."""
+    joined = {name: torch.cat([memory[name], added[name]]) if memory else added[name] for name in added}
+    same_class = joined["labels"][:, None] == joined["labels"].unique()
+    rank = (same_class.cumsum(0) * same_class).sum(1)
+    kept = (rank <= max(1, budget // same_class.shape[1])).nonzero()[-budget:, 0]
+    return {name: tensor[kept] for name, tensor in joined.items()}
+
+
+class LGA(GrowingClassifier):
+    Settings = LGASettings
+    settings: LGASettings
+
+    def initial_state(self) -> Tensors:
+        encoder = grouped("encoder", GradientEncoder.draw_weights(self.shape.class_count))
+        return super().initial_state() | encoder | {"record": torch.tensor(0.0), "rho": torch.tensor(FIRST_RHO)}
+
+    def new_rows(self, count: int) -> Tensors:
+        layer = torch.nn.Linear(self.backbone.width, count)
+        return {"head.weight": layer.weight, "head.bias": layer.bias}
+
+    def start_task(self, state: Tensors, task: Task) -> Tensors:
+        state = super().start_task(state, task)
+        return state | {"record": torch.tensor(0.0)} if task.index == 1 else state
+
+    def notes(self, state: Tensors) -> list[str]:
+        return ["its clients are told when a task begins, besides watching entropy"] * self.settings.known_boundary
+
+    def phases(self, task: Task) -> list[Phase]:
+        rounds = [
+            phase
+            for index in range(task.rounds)
+            for phase in (Phase(task, index, "entropy", "all"), Phase(task, index))
+        ]
+        return (
+            rounds
+            if task == self.shape.tasks[-1]
+            else [*rounds, Phase(task, task.rounds - 1, "exemplars", "participants")]
+        )
+
+    def broadcast(self, state: Tensors, phase: Phase) -> Tensors:
+        groups = (MODEL, "best_old", "best_now", "encoder") if phase.name == TRAIN else (MODEL,)
+        return {name: tensor for name, tensor in state.items() if name.partition("/")[0] in groups}
+
+    # Clients
+
+    def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
+        step = {"entropy": self._watch_entropy, TRAIN: self._train, "exemplars": self._pick_exemplars}[phase.name]
+        return step(message, private, data, phase)
+
+    def _watch_entropy(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
+        settings, model = self.settings, group_of(message, MODEL)
+        watched = data.subset(torch.randperm(len(data))[: settings.entropy_images or None])
+        logits = head_logits(model, watched.map(lambda images: self.backbone.features(model, images)))
+        entropy = torch.special.entr(logits.softmax(1)).sum(1).mean()
+        rose = bool(entropy - private.get("entropy", 0) > settings.entropy_rise)
+        signal = rose or (settings.known_boundary and phase.round == 0)
+        memory, pending = group_of(private, "memory"), group_of(private, "pending")
+        if signal and pending:
+            memory, pending = joined_memory(memory, pending, settings.memory_size), {}
+        private = (
+            grouped("memory", memory)
+            | grouped("pending", pending)
+            | {"entropy": entropy, "signal": torch.tensor(signal)}
+        )
+        return Update({}, private, {"entropy": float(entropy), "entropy_signal": float(rose)})
+
+    def _pick_exemplars(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
+        """Now, since the task's images are gone afterwards. They join the memory when the client next signals."""
+        model = group_of(message, MODEL)
+        features, classes = data.map(lambda images: self.backbone.features(model, images)), data.labels.unique()
+        stored = len(private["memory/labels"].unique()) if "memory/labels" in private else 0
+        count = max(1, self.settings.memory_size // (stored + len(classes)))
+        members = [(data.labels == label).nonzero()[:, 0] for label in classes]
+        picked = data.subset(torch.cat([rows[herding(features[rows], count)] for rows in members]))
+        private = private | grouped("pending", {"images": picked.images(), "labels": picked.labels})
+        if not phase.task.is_base:
+            return Update({}, private)
+        return Update({"traces": torch.stack([features[rows].var(0, correction=0).sum() for rows in members])}, private)
+
+    def _rate(self, phase: Phase, epoch: int) -> float:
+        settings, task = self.settings, phase.task
+        epochs = settings.epochs(task)
+        now = phase.round * epochs + epoch
+        passed = [cut for cut in (share * task.rounds * epochs for share in RATE_CUTS) if cut <= now]
+        if not settings.rate_cuts_persist and passed and passed[-1] < phase.round * epochs:
+            passed = []
+        # The loss is a mean over classes, so a rate suits only the number of classes that it was chosen for.
+        return settings.rate(task) * task.stop / (settings.rate_classes or task.stop) / 5 ** len(passed)
+
+    def _batches(self, data: LocalData, memory: Tensors) -> Iterator[tuple[Tensor, Tensor]]:
+        """One pass over the round's images, shuffled together with exemplars."""
+        if not memory:
+            yield from data.batches(self.settings.batch_size)
+            return
+        replayed = torch.randperm(len(memory["labels"]))[: self.settings.replay_images or None]
+        images, labels = (
+            torch.cat([data.images(), memory["images"][replayed]]),
+            torch.cat([data.labels, memory["labels"][replayed]]),
+        )
+        for positions in torch.randperm(len(labels)).split(self.settings.batch_size):
+            yield images[positions], labels[positions]
+
+    def losses(self, logits: Tensor, labels: Tensor, taught: Tensor | None, has_memory: bool, task: Task) -> Losses:
+        """L_CB, and L_SD if there is a teacher."""
+        weights = torch.ones(len(labels))
+        if has_memory:
+            origins = torch.bucketize(labels, torch.tensor([one.stop for one in self.shape.tasks]), right=True)
+            weights = sample_weights(logits, labels, origins, task, self.settings.disjoint_groups).clamp(*WEIGHT_RANGE)
+        targets = functional.one_hot(labels, task.stop).float()
+        losses = {"compensation": weighted_bce(logits, targets, weights)}
+        if taught is not None:
+            losses["distillation"] = weighted_bce(
+                logits, torch.cat([taught.sigmoid(), targets[:, taught.shape[1] :]], 1), weights
+            )
+        return losses
+
+    def _train(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
+        settings, task, signalled = self.settings, phase.task, bool(private["signal"])
+        model, parameters = working_copy(group_of(message, MODEL))
+        optimiser = sgd(parameters, settings.rate(task), 0, settings.weight_decay)
+        teacher, memory = group_of(message, "best_now" if signalled else "best_old"), group_of(private, "memory")
+
+        def batches() -> Iterator[tuple[Tensor, Tensor]]:
+            for epoch in range(settings.epochs(task)):
+                set_rate(optimiser, self._rate(phase, epoch))
+                yield from self._batches(data.sample(), memory)
+
+        def step(batch: tuple[Tensor, Tensor]) -> Losses:
+            view = cnn_view(batch[0], self.shape, BRIGHTNESS)
+            taught = head_logits(teacher, self.backbone(teacher, view)) if teacher else None
+            return self.losses(
+                head_logits(model, self.backbone(model, view, train=True)), batch[1], taught, bool(memory), task
+            )
+
+        logged = descend(optimiser, batches(), step)
+        upload = {name: tensor.detach() for name, tensor in model.items()}
+        if signalled:
+            encoder = GradientEncoder(group_of(message, "encoder"), self.shape.image_side)
+            upload = upload | {"gradients": self._prototype_gradients(upload, encoder, data.sample())}
+        return Update(upload, None, logged, optimised_values(optimiser))
+
+    def _prototype_gradients(self, model: Tensors, encoder: GradientEncoder, data: LocalData) -> Tensor:
+        """One per class, of its most typical image after a perturbation. No label goes with it."""
+        features = data.map(lambda images: self.backbone(model, images))
+        members = [(data.labels == label).nonzero()[:, 0] for label in data.labels.unique()]
+        typical = data.subset(torch.cat([rows[herding(features[rows], 1)] for rows in members]))
+        images = unit_range(typical.images()).requires_grad_()
+        targets = functional.one_hot(typical.labels, len(model["head.bias"])).float()
+
+        def misfit(_: int) -> Losses:
+            logits = head_logits(model, self.backbone(model, images))
+            return {
+                "bce": len(images) * functional.binary_cross_entropy_with_logits(logits, targets)
+            }  # each image's own mean
+
+        optimiser = torch.optim.SGD([images], self.settings.perturbation_rate, weight_decay=1e-5)
+        descend(optimiser, range(self.settings.perturbation_steps), misfit)
+        return torch.stack(
+            [encoder.gradient(image, label) for image, label in zip(images.detach(), typical.labels, strict=True)]
+        )
+
+    # Server and proxy
+
+    def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
+        if "traces" in messages[0]:
+            traces = torch.cat([message["traces"] for message in messages])
+            return state | {"rho": (traces.mean() / self.backbone.width).sqrt()}
+        if phase.name != TRAIN:
+            return state
+        model = fed_avg(messages, group_of(state, MODEL))
+        state = state | grouped(MODEL, model)
+        if gradients := [gradient for message in messages for gradient in message.get("gradients", ())]:
+            state |= self.monitor_set(state, gradients) | grouped("best_old", group_of(state, "best_now"))
+            if not self.settings.reset_record_once:
+                state["record"] = torch.tensor(0.0)
+        scored = phase.round >= self.settings.unscored_share * phase.task.rounds and "monitor/images" in state
+        score = self.score(model, state) if scored else torch.tensor(0.0)
+        if score >= state["record"]:
+            state |= grouped("best_now", model) | {"record": score}
+        return state
+
+    def monitor_set(self, state: Tensors, gradients: list[Tensor]) -> Tensors:
+        settings, encoder = self.settings, GradientEncoder(group_of(state, "encoder"), self.shape.image_side)
+        by_label: dict[int, list[Tensor]] = {}
+        for gradient in gradients:
+            by_label.setdefault(int(encoder.label_of(gradient)), []).append(gradient)
+        images, labels = [], []
+        for label, own in sorted(by_label.items()):
+            for gradient in own[: settings.inversions_per_class or None]:
+                images.append(encoder.reconstruct(gradient, settings.inversion_steps, settings.kept_iterates))
+                labels += [label] * len(images[-1])
+        return grouped("monitor", {"images": torch.cat(images), "labels": torch.tensor(labels)})
+
+    def score(self, model: Tensors, state: Tensors) -> Tensor:
+        """The head's accuracy on noisy copies of the monitor images' features."""
+        views = (
+            cnn_view(images, self.shape, BRIGHTNESS)
+            for images in state["monitor/images"].split(self.settings.batch_size)
+        )
+        features, labels = torch.cat([self.backbone(model, view) for view in views]), state["monitor/labels"]
+        return (head_logits(model, augmented(features, labels, state["rho"])).argmax(-1) == labels).float().mean()

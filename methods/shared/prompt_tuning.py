@@ -1,0 +1,105 @@
+"""What the prompt baselines have in common: prompts and a linear head, trained by Adam and merged by FedAvg."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ffscil.backbones.vit import PromptedViT
+from ffscil.method import LocalData, Method, Phase, Task, Tensors, Update
+from ffscil.tensors import group_of, grouped
+
+from .averaging import fed_avg
+from .prompts import KeyedPromptSettings, head_logits, refine_keys, task_cross_entropy, view_and_query
+from .prototypes import cosines
+from .training import Losses, TrainingSettings, descend, optimised_values, trainable
+
+
+@dataclass(frozen=True)
+class PromptBatch:
+    view: Tensor
+    query: Tensor
+    labels: Tensor
+
+
+class PromptTuning(Method):
+    """The state is what clients train, and all of it travels both ways."""
+
+    backbone: PromptedViT
+    settings: TrainingSettings
+
+    def prompt_batch(self, images: Tensor, labels: Tensor) -> PromptBatch:
+        return PromptBatch(*view_and_query(self.backbone, images, self.shape), labels)
+
+    def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
+        return fed_avg(messages, weight="samples" if "samples" in messages[0] else None)
+
+
+class PoolSettings(KeyedPromptSettings):
+    keep_base_optimiser: bool
+
+
+class PromptPool(PromptTuning):
+    """Prompts that are picked by matching their keys to the query, as in L2P and DualPrompt."""
+
+    settings: PoolSettings
+
+    @abstractmethod
+    def training_choice(self, keys: Tensor, query: Tensor, task: Task) -> Tensor:
+        """(image, choice): the pool entries that serve each training image."""
+
+    @abstractmethod
+    def test_choice(self, keys: Tensor, query: Tensor, latest: Task, batch_size: int) -> Tensor: ...
+
+    @abstractmethod
+    def features(self, weights: Tensors, images: Tensor, chosen: Tensor, batch_size: int, train: bool) -> Tensor: ...
+
+    def matching_loss(self, keys: Tensor, query: Tensor, chosen: Tensor) -> Tensor:
+        """Minus the cosine to the chosen keys, summed over them and averaged over the images."""
+        return -self.settings.match_weight * cosines(query, keys).gather(1, chosen).sum(1).mean()
+
+    def losses(self, learned: Tensors, batch: PromptBatch, chosen: Tensor, task: Task) -> Losses:
+        features = self.features(learned, batch.view, chosen, len(chosen), train=True)
+        return {
+            "cross_entropy": task_cross_entropy(head_logits(learned, features), batch.labels, task),
+            "match": self.matching_loss(learned["keys"], batch.query, chosen),
+        }
+
+    def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
+        settings, task = self.settings, phase.task
+        learned = trainable(message)
+        optimiser = torch.optim.Adam(learned.values(), settings.rate(task))
+        keeps_moments = task.is_base and settings.keep_base_optimiser
+        if keeps_moments and private:
+            for name, tensor in learned.items():
+                moments = group_of(private, name)
+                optimiser.state[tensor] = moments | {"step": moments["step"].cpu()}
+        matched: list[tuple[Tensor, Tensor]] = []
+
+        def step(images_and_labels: tuple[Tensor, Tensor]) -> Losses:
+            batch = self.prompt_batch(*images_and_labels)
+            matched.append((batch.query, self.training_choice(learned["keys"].detach(), batch.query, task)))
+            return self.losses(learned, batch, matched[-1][1], task)
+
+        logged = descend(optimiser, settings.batches(data, task), step, settings.clip)
+        query, chosen = map(torch.cat, zip(*matched, strict=True))
+        refine_keys(learned["keys"], lambda: self.matching_loss(learned["keys"], query, chosen), settings)
+
+        private = {}
+        if keeps_moments:
+            for name, tensor in learned.items():
+                private |= grouped(name, optimiser.state[tensor])
+        return Update(learned, private, logged, optimised_values(optimiser))
+
+    def _scores(self, state: Tensors, images: Tensor, latest: Task, batch_size: int) -> Tensor:
+        chosen = self.test_choice(state["keys"], self.backbone.features(images), latest, batch_size)
+        return head_logits(state, self.features(state, images, chosen, batch_size, train=False))[:, : latest.stop]
+
+    def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
+        return self._scores(state, images, latest, 1)
+
+    def predict_released(
+        self, state: Tensors, images: Tensor, latest: Task, batch_size: int, true_task: Task
+    ) -> Tensor:
+        return self._scores(state, images, latest, batch_size)

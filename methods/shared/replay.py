@@ -1,0 +1,70 @@
+"""The federated side of data-free replay: a teacher and a pool of synthetic images go to clients once per task."""
+
+from abc import abstractmethod
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from ffscil.method import Phase, Task, Tensors
+from ffscil.settings import Count, Natural, Positive, Weight
+from ffscil.tensors import group_of, grouped
+
+from .averaging import fed_avg
+from .classifier import MODEL, GrowingClassifier
+from .synthesis import Generator, Teacher
+from .training import TrainingSettings
+
+TEACHER, POOL = "teacher", "pool/images"
+TEMPERATURE = 2
+
+
+class ReplaySettings(TrainingSettings):
+    momentum: Weight
+    weight_decay: Weight
+    replay_batch_size: Count
+    pool_size: Count
+    synthesis_rounds: Count
+    warm_up: Natural
+    synthesis_steps: Count
+    synthesis_batch_size: Annotated[int, Field(ge=2)]
+    generator_width: Annotated[int, Field(ge=2)]
+    generator_side: Annotated[int, Field(ge=8)]
+    generator_rate: Positive
+    batch_norm_weight: Weight
+    label_weight: Weight
+    adversarial_weight: Weight
+    student_steps: Count
+    student_batch_size: Count
+    student_rate: Positive
+    student_temperature: Positive
+
+
+def distillation_loss(logits: Tensor, teacher: Tensor) -> Tensor:
+    """L_KD, over the teacher's classes alone and with no factor for the temperature."""
+    return functional.cross_entropy(logits[:, : teacher.shape[1]] / TEMPERATURE, (teacher / TEMPERATURE).softmax(1))
+
+
+class DataFreeReplay(GrowingClassifier):
+    settings: ReplaySettings
+
+    @abstractmethod
+    def synthesise(self, teacher: Teacher, state: Tensors, task: Task) -> Tensor:
+        """uint8 images of all classes seen, made without real data."""
+
+    def generator(self) -> Generator:
+        return Generator(min(self.settings.generator_side, self.shape.image_side), self.settings.generator_width)
+
+    def broadcast(self, state: Tensors, phase: Phase) -> Tensors:
+        return {name: tensor for name, tensor in state.items() if name.partition("/")[0] in (MODEL, TEACHER, "pool")}
+
+    def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
+        return state | grouped(MODEL, fed_avg(messages, group_of(state, MODEL)))
+
+    def end_task(self, state: Tensors, task: Task) -> Tensors:
+        if task == self.shape.tasks[-1]:
+            return state
+        model = group_of(state, MODEL)
+        pool = self.synthesise(Teacher(self.backbone, model), state, task)
+        return state | grouped(TEACHER, model) | {POOL: pool[: self.settings.pool_size]}

@@ -1,0 +1,122 @@
+"""TARGET (Zhang et al., ICCV 2023), as its released code defines it: replay of images made from the last task's model."""
+
+import math
+from copy import deepcopy
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ffscil.method import LocalData, Phase, Task, Tensors, Update
+from ffscil.settings import Natural, Positive, Weight
+from ffscil.tensors import group_of
+
+from .shared.augment import cnn_view
+from .shared.classifier import BRIGHTNESS, MODEL, sgd, working_copy
+from .shared.prompts import head_logits, task_cross_entropy
+from .shared.replay import POOL, TEACHER, DataFreeReplay, ReplaySettings, distillation_loss
+from .shared.synthesis import BETAS, CODE_SIZE, Generator, Student, Teacher, adversarial_loss, best_images, cycled
+from .shared.training import Losses, descend, optimised_values, set_rate
+
+CODE_RATE = 0.01
+REPTILE_FACTOR = 67
+STUDENT_HORIZON, STUDENT_FINAL_RATE = 200, 2e-4
+
+
+class TargetSettings(ReplaySettings):
+    distillation_weight: Weight
+    meta_gradient: Literal["summed", "reptile"]
+    meta_rate: Positive
+    redraw_round: Natural
+
+
+class Target(DataFreeReplay):
+    Settings = TargetSettings
+    settings: TargetSettings
+
+    def losses(
+        self, model: Tensors, images: Tensor, labels: Tensor, replay: Tensor | None, teacher: Tensors, task: Task
+    ) -> Losses:
+        features = self.backbone(model, cnn_view(images, self.shape, BRIGHTNESS), train=True)
+        losses = {"cross_entropy": task_cross_entropy(head_logits(model, features), labels, task)}
+        if replay is not None:
+            view = cnn_view(replay, self.shape)
+            logits, taught = (
+                head_logits(model, self.backbone(model, view, train=True)),
+                head_logits(teacher, self.backbone(teacher, view)),
+            )
+            losses["distillation"] = self.settings.distillation_weight * distillation_loss(logits, taught)
+        return losses
+
+    def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
+        settings, task = self.settings, phase.task
+        model, parameters = working_copy(group_of(message, MODEL))
+        optimiser = sgd(parameters, settings.rate(task), settings.momentum, settings.weight_decay)
+        teacher = group_of(message, TEACHER)
+        replay = None if task.is_base else cycled(message[POOL], settings.replay_batch_size)
+        logged = descend(
+            optimiser,
+            settings.batches(data, task),
+            lambda batch: self.losses(model, *batch, next(replay) if replay else None, teacher, task),
+        )
+        return Update(model, None, logged, optimised_values(optimiser))
+
+    def synthesise(self, teacher: Teacher, state: Tensors, task: Task) -> Tensor:
+        settings = self.settings
+        generator, student = self.generator(), Student(teacher, self.shape)
+        meta_optimiser = torch.optim.Adam(generator.parameters(), settings.meta_rate, BETAS)
+        student_optimiser = sgd(student.parameters, settings.student_rate, 0.9, 1e-4)
+        pool = []
+        for number in range(1, settings.synthesis_rounds + 1):
+            if number == settings.redraw_round:
+                for layer in (generator.project, generator.first_norm):
+                    nn.init.normal_(layer.weight, 0, 0.02)
+                    nn.init.zeros_(layer.bias)
+            meta_optimiser.zero_grad()
+            pool.append(self.synthesis_round(generator, teacher, student if number >= settings.warm_up else None, task))
+            meta_optimiser.step()
+            teacher.end_round()
+            if settings.warm_up < number < settings.synthesis_rounds:  # after the last round nothing consults it
+                cosine = (1 + math.cos(math.pi * (number - settings.warm_up - 1) / STUDENT_HORIZON)) / 2
+                set_rate(student_optimiser, STUDENT_FINAL_RATE + (settings.student_rate - STUDENT_FINAL_RATE) * cosine)
+                student.learn(
+                    student_optimiser,
+                    torch.cat(pool),
+                    settings.student_steps,
+                    settings.student_batch_size,
+                    settings.student_temperature,
+                )
+        return torch.cat(pool)
+
+    def synthesis_round(self, generator: Generator, teacher: Teacher, student: Student | None, task: Task) -> Tensor:
+        """Fit a copy of the generator to one batch. The meta-gradient is left in the generator's own gradients."""
+        settings, copy = self.settings, deepcopy(generator)
+        codes = torch.randn(settings.synthesis_batch_size, CODE_SIZE, requires_grad=True)
+        labels = torch.randint(task.stop, (len(codes),))
+        groups = [{"params": list(copy.parameters())}, {"params": [codes], "lr": CODE_RATE}]
+        optimiser = torch.optim.Adam(groups, settings.generator_rate, BETAS)
+        summed = [torch.zeros_like(parameter) for parameter in copy.parameters()]
+
+        def add_gradients(*_: object) -> None:
+            for total, parameter in zip(summed, copy.parameters(), strict=True):
+                total += parameter.grad
+
+        def attempt() -> tuple[Tensor, Losses]:
+            images = copy(codes)
+            view = cnn_view(images, self.shape)
+            features, mismatch = teacher.features_and_mismatch(view)
+            logits = head_logits(teacher.weights, features)
+            losses = {
+                "batch_norm": settings.batch_norm_weight * mismatch,
+                "label": settings.label_weight * functional.cross_entropy(logits, labels),
+            }
+            if student is not None:
+                losses["adversarial"] = settings.adversarial_weight * adversarial_loss(logits, student.logits(view))
+            return images, losses
+
+        optimiser.register_step_pre_hook(add_gradients)
+        images = best_images(optimiser, settings.synthesis_steps, attempt)
+        for own, fitted, total in zip(generator.parameters(), copy.parameters(), summed, strict=True):
+            own.grad = total if settings.meta_gradient == "summed" else REPTILE_FACTOR * (own - fitted).detach()
+        return images
