@@ -96,12 +96,12 @@ class FedCodaP(PromptTuning):
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         settings, task = self.settings, phase.task
         learned = trainable(message)
-        optimiser = torch.optim.Adam(learned.values(), settings.rate(task))
+        optimiser = torch.optim.Adam(learned.values(), settings.rate(phase))
 
         def schedule(epoch: int) -> None:
             if settings.cosine_epochs and epoch:
                 set_rate(
-                    optimiser, settings.rate(task) * math.cos(0.495 * math.pi * epoch / (settings.epochs(task) - 1))
+                    optimiser, settings.rate(phase) * math.cos(0.495 * math.pi * epoch / (settings.epochs(task) - 1))
                 )
 
         def step(images_and_labels: tuple[Tensor, Tensor]) -> Losses:

@@ -22,7 +22,7 @@ from .shared.classifier import BRIGHTNESS, MODEL, sgd, working_copy
 from .shared.prompts import head_logits, task_cross_entropy
 from .shared.replay import POOL, TEACHER, DataFreeReplay, ReplaySettings, distillation_loss
 from .shared.synthesis import BETAS, CODE_SIZE, Student, Teacher, adversarial_loss, best_images, cycled
-from .shared.training import Losses, descend, optimised_values
+from .shared.training import Losses, cosine, descend, optimised_values
 
 CLIP_SPREAD = 0.081  # mean squared distance per dimension between the rows of LANDER's CIFAR-100 table
 POSITIONS_PER_NOISY_LAYER = 10
@@ -148,8 +148,9 @@ class Lander(DataFreeReplay):
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         settings, task = self.settings, phase.task
         model, parameters = working_copy(group_of(message, MODEL))
-        cosine = (1 + math.cos(math.pi * phase.round / task.rounds)) / 2
-        rate = settings.rate(task) * (settings.final_rate_ratio + (1 - settings.final_rate_ratio) * cosine)
+        rate = settings.rate(phase) * (
+            settings.final_rate_ratio + (1 - settings.final_rate_ratio) * cosine(phase.round / task.rounds)
+        )
         optimiser = sgd(parameters, rate, settings.momentum, settings.weight_decay)
         replay = None if task.is_base else cycled(message[POOL], settings.replay_batch_size)
         totals = []

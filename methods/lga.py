@@ -156,7 +156,7 @@ class LGA(GrowingClassifier):
         if not settings.rate_cuts_persist and passed and passed[-1] < phase.round * epochs:
             passed = []
         # The loss is a mean over classes, so a rate suits only the number of classes that it was chosen for.
-        return settings.rate(task) * task.stop / (settings.rate_classes or task.stop) / 5 ** len(passed)
+        return settings.rate(phase) * task.stop / (settings.rate_classes or task.stop) / 5 ** len(passed)
 
     def _batches(self, data: LocalData, memory: Tensors) -> Iterator[tuple[Tensor, Tensor]]:
         """One pass over the round's images, shuffled together with exemplars."""
@@ -188,7 +188,7 @@ class LGA(GrowingClassifier):
     def _train(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         settings, task, signalled = self.settings, phase.task, bool(private["signal"])
         model, parameters = working_copy(group_of(message, MODEL))
-        optimiser = sgd(parameters, settings.rate(task), 0, settings.weight_decay)
+        optimiser = sgd(parameters, settings.rate(phase), 0, settings.weight_decay)
         teacher, memory = group_of(message, "best_now" if signalled else "best_old"), group_of(private, "memory")
 
         def batches() -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,7 +1,5 @@
 """PILoRA (Guo et al., ECCV 2024): one LoRA per task, summed, and learned prototypes that the server re-weights."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,7 +12,7 @@ from ffscil.tensors import grouped
 from .shared.augment import brightened, flipped
 from .shared.averaging import fed_avg
 from .shared.prototypes import class_means, with_rows
-from .shared.training import Losses, TrainingSettings, descend, optimised_values, trainable
+from .shared.training import Losses, TrainingSettings, cosine, descend, optimised_values, trainable
 
 BLOCK = 0
 BRIGHTNESS = 0.247
@@ -78,7 +76,7 @@ class PILoRA(Method):
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         settings, task = self.settings, phase.task
         learned = trainable({name: message[name] for name in ("down", "up", "prototypes")})
-        rate = settings.rate(task) * (1 + math.cos(max(phase.round - 1, 0) * math.pi / task.rounds)) / 2
+        rate = settings.rate(phase) * cosine(max(phase.round - 1, 0) / task.rounds)
         lora = {"params": [learned["down"], learned["up"]], "lr": rate * settings.lora_rate_ratio}
         optimiser = torch.optim.Adam(
             [{"params": [learned["prototypes"]]}, lora], rate, weight_decay=settings.weight_decay

@@ -1,6 +1,5 @@
 """TARGET (Zhang et al., ICCV 2023), as its released code defines it: replay of images made from the last task's model."""
 
-import math
 from copy import deepcopy
 from typing import Literal
 
@@ -17,7 +16,7 @@ from .shared.classifier import BRIGHTNESS, MODEL, sgd, working_copy
 from .shared.prompts import head_logits, task_cross_entropy
 from .shared.replay import POOL, TEACHER, DataFreeReplay, ReplaySettings, distillation_loss
 from .shared.synthesis import BETAS, CODE_SIZE, Generator, Student, Teacher, adversarial_loss, best_images, cycled
-from .shared.training import Losses, descend, optimised_values, set_rate
+from .shared.training import Losses, cosine, descend, optimised_values, set_rate
 
 CODE_RATE = 0.01
 REPTILE_FACTOR = 67
@@ -52,7 +51,7 @@ class Target(DataFreeReplay):
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         settings, task = self.settings, phase.task
         model, parameters = working_copy(group_of(message, MODEL))
-        optimiser = sgd(parameters, settings.rate(task), settings.momentum, settings.weight_decay)
+        optimiser = sgd(parameters, settings.rate(phase), settings.momentum, settings.weight_decay)
         teacher = group_of(message, TEACHER)
         replay = None if task.is_base else cycled(message[POOL], settings.replay_batch_size)
         logged = descend(
@@ -78,8 +77,8 @@ class Target(DataFreeReplay):
             meta_optimiser.step()
             teacher.end_round()
             if settings.warm_up < number < settings.synthesis_rounds:  # after the last round nothing consults it
-                cosine = (1 + math.cos(math.pi * (number - settings.warm_up - 1) / STUDENT_HORIZON)) / 2
-                set_rate(student_optimiser, STUDENT_FINAL_RATE + (settings.student_rate - STUDENT_FINAL_RATE) * cosine)
+                decay = cosine((number - settings.warm_up - 1) / STUDENT_HORIZON)
+                set_rate(student_optimiser, STUDENT_FINAL_RATE + (settings.student_rate - STUDENT_FINAL_RATE) * decay)
                 student.learn(
                     student_optimiser,
                     torch.cat(pool),

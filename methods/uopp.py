@@ -175,7 +175,7 @@ class UOPP(Method):
         gradnet = self._gradnet(private) if settings.rectify and not self._trains_linear_head(task) else None
         if gradnet is not None:
             groups.append({"params": list(gradnet.parameters()), "lr": settings.gradnet_rate})
-        optimiser = torch.optim.Adam(groups, settings.rate(task))
+        optimiser = torch.optim.Adam(groups, settings.rate(phase))
         queries = []
 
         def matching_loss(query: Tensor) -> Tensor:

@@ -59,6 +59,7 @@ class BackboneSettings(Section):
     cnn_weights: str = "random"
     cnn_size: Natural = 0  # 0: the data set's own image size
     cnn_stem: Literal["standard", "small"] = "standard"
+    cnn_statistics: Literal["trained", "frozen"] = "trained"  # of BatchNorm
 
 
 class EvaluationSettings(Section):

@@ -69,7 +69,7 @@ class PromptPool(PromptTuning):
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         settings, task = self.settings, phase.task
         learned = trainable(message)
-        optimiser = torch.optim.Adam(learned.values(), settings.rate(task))
+        optimiser = torch.optim.Adam(learned.values(), settings.rate(phase))
         keeps_moments = task.is_base and settings.keep_base_optimiser
         if keeps_moments and private:
             for name, tensor in learned.items():

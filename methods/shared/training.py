@@ -1,16 +1,22 @@
 """The local training loop."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ffscil.method import LocalData, Section, Task, Tensors
+from ffscil.method import LocalData, Phase, Section, Task, Tensors
 from ffscil.settings import Count, Positive
 
 Batch = TypeVar("Batch")
 Losses = dict[str, Tensor]
+
+
+def cosine(progress: float) -> float:
+    """From 1 at the start to 0 at progress 1."""
+    return (1 + math.cos(math.pi * progress)) / 2
 
 
 class TrainingSettings(Section):
@@ -19,9 +25,11 @@ class TrainingSettings(Section):
     base_epochs: Count
     few_shot_epochs: Count
     batch_size: Count
+    decay_over_rounds: bool = False
 
-    def rate(self, task: Task) -> float:
-        return self.base_rate if task.is_base else self.few_shot_rate
+    def rate(self, phase: Phase) -> float:
+        rate = self.base_rate if phase.task.is_base else self.few_shot_rate
+        return rate * cosine(phase.round / phase.task.rounds) if self.decay_over_rounds else rate
 
     def epochs(self, task: Task) -> int:
         return self.base_epochs if task.is_base else self.few_shot_epochs

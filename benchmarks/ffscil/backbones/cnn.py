@@ -28,6 +28,7 @@ class FunctionalCNN:
         std: Sequence[float],
         description: str,
         compute: Compute,
+        frozen_statistics: bool,
     ) -> None:
         self._norms = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.BatchNorm2d)}
         for layer in self._norms.values():
@@ -41,6 +42,7 @@ class FunctionalCNN:
         self.mean, self.std = (torch.tensor(v, device=compute.device).view(3, 1, 1) for v in (mean, std))
         self._names = list(model.state_dict())
         self._redraw = redraw
+        self._frozen_statistics = frozen_statistics
         self._compute = compute
 
     def initial_weights(self) -> Tensors:
@@ -59,7 +61,7 @@ class FunctionalCNN:
         x = ((resized(unit_range(images), self.size) - self.mean) / self.std).contiguous(
             memory_format=torch.channels_last
         )
-        self.model.train(train)
+        self.model.train(train and not self._frozen_statistics)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self._compute.dtype == torch.bfloat16):
             return functional_call(self.model, self._own(weights), x, tie_weights=False).float()
 

@@ -39,9 +39,8 @@ def load_backbone(
         if kind == "vit":
             backbone = _vit(settings.name, settings.weights, settings.size, compute, contents)
         else:
-            size = settings.cnn_size or image_side
-            backbone = _cnn(settings.cnn, settings.cnn_weights, size, settings.cnn_stem, compute, contents)
-    backbone.memo.clear()  # each run pays for its own features, so that times can be compared
+            backbone = _cnn(settings, settings.cnn_size or image_side, compute, contents)
+    backbone.memo.clear()  # these belong to another run's prompts or weights
     return backbone
 
 
@@ -106,12 +105,13 @@ def _is_plain(block: Any) -> bool:
 
 
 @lru_cache(maxsize=1)
-def _cnn(name: str, weights: str, size: int, stem: str, compute: Compute, contents: str) -> FunctionalCNN:
+def _cnn(settings: BackboneSettings, size: int, compute: Compute, contents: str) -> FunctionalCNN:
+    name, weights, frozen = settings.cnn, settings.cnn_weights, settings.cnn_statistics == "frozen"
     architecture = name.removeprefix("timm/")
 
     def build() -> Any:
         model = _create(architecture, weights == PRETRAINED, "backbone.cnn", "backbone.cnn_weights")
-        if stem == "small":
+        if settings.cnn_stem == "small":
             if weights == PRETRAINED or not isinstance(getattr(model, "conv1", None), nn.Conv2d):
                 raise UserError(
                     "backbone.cnn_stem=small fits only a ResNet that is not pretrained. Set it to standard."
@@ -128,7 +128,14 @@ def _cnn(name: str, weights: str, size: int, stem: str, compute: Compute, conten
     config = model.pretrained_cfg
     description = _description(name if weights == PRETRAINED else architecture.partition(".")[0], weights, size)
     return FunctionalCNN(
-        model, build if weights == RANDOM else None, size, config["mean"], config["std"], description, compute
+        model,
+        build if weights == RANDOM else None,
+        size,
+        config["mean"],
+        config["std"],
+        description + ", BatchNorm frozen" * frozen,
+        compute,
+        frozen,
     )
 
 

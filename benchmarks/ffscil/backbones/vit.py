@@ -61,6 +61,7 @@ class PromptedViT:
         self.width: int = model.embed_dim
         self.depth = len(model.blocks)
         self.memo = FeatureMemo(compute.device)
+        self.query_memo = FeatureMemo(compute.device)  # the same for every method, so it outlives a run
         self._dtype = compute.dtype
         self._mean, self._std = (torch.tensor(v, device=compute.device).view(3, 1, 1) for v in (mean, std))
 
@@ -76,7 +77,8 @@ class PromptedViT:
 
     def features(self, images: Tensor, slots: Slots = EMPTY) -> Tensor:
         """Remembered features, without gradient. With no slots these are the queries q(x)."""
-        return self.memo.lookup(slots.keys(images), lambda chosen: self(images[chosen], slots.for_images(chosen)))
+        memo = self.query_memo if slots is EMPTY else self.memo
+        return memo.lookup(slots.keys(images), lambda chosen: self(images[chosen], slots.for_images(chosen)))
 
     def __call__(self, images: Tensor, slots: Slots = EMPTY) -> Tensor:
         """Features in fp32, with gradients to the slots."""
