@@ -1,7 +1,7 @@
 """CODA-Prompt (Smith et al., CVPR 2023) under FedAvg: each image's prefix is a weighted sum of components."""
 
 import math
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ffscil.backbones.vit import Slots
 from ffscil.errors import UserError
-from ffscil.method import LocalData, Phase, Task, Tensors, Update
+from ffscil.method import LocalData, Phase, Section, Task, Tensors, Update
 from ffscil.settings import Count, Weight
 
 from .shared.prompt_tuning import PromptBatch, PromptTuning
@@ -45,7 +45,7 @@ def orthogonality_penalty(table: Tensor) -> Tensor:
 
 
 class FedCodaP(PromptTuning):
-    Settings = CodaSettings
+    Settings: ClassVar[type[Section]] = CodaSettings
     settings: CodaSettings
 
     @property

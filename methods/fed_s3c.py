@@ -103,9 +103,9 @@ class FedS3C(Method):
 
         head = trainable({name: message[name] for name in HEAD})
         if task.is_base:
-            body, parameters = working_copy(body)
+            body = working_copy(body)
             rate = settings.base_rate * 0.1 ** sum(phase.round >= share * task.rounds for share in DECAY_AT)
-            optimiser = sgd([*parameters, *head.values()], rate, 0.9, settings.weight_decay, nesterov=True)
+            optimiser = sgd(body | head, rate, 0.9, settings.weight_decay, self.backbone, nesterov=True)
         else:
             optimiser = torch.optim.SGD(head.values(), settings.few_shot_rate, momentum=0.9, dampening=0.9)
 

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from pydantic import model_validator
@@ -147,11 +147,11 @@ class Lander(DataFreeReplay):
 
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         settings, task = self.settings, phase.task
-        model, parameters = working_copy(group_of(message, MODEL))
+        model = working_copy(group_of(message, MODEL))
         rate = settings.rate(phase) * (
             settings.final_rate_ratio + (1 - settings.final_rate_ratio) * cosine(phase.round / task.rounds)
         )
-        optimiser = sgd(parameters, rate, settings.momentum, settings.weight_decay)
+        optimiser = sgd(model, rate, settings.momentum, settings.weight_decay, self.backbone)
         replay = None if task.is_base else cycled(message[POOL], settings.replay_batch_size)
         totals = []
 
@@ -209,7 +209,7 @@ class Lander(DataFreeReplay):
             labels = torch.cat(
                 [torch.arange(task.stop).repeat(size // task.stop), torch.randint(task.stop, (size % task.stop,))]
             )
-            groups = [
+            groups: list[dict[str, Any]] = [
                 {"params": [*noisy.parameters(), *generator.parameters()]},
                 {"params": [mean, std], "lr": NORMALISATION_RATE},
             ]
@@ -221,7 +221,7 @@ class Lander(DataFreeReplay):
                 pool.append(images)
             if settings.warm_up <= number < settings.synthesis_rounds:  # after the last round nothing consults it
                 student.learn(
-                    sgd(student.parameters, settings.student_rate, 0.9, 2e-4),
+                    sgd(student.weights, settings.student_rate, 0.9, 2e-4),
                     torch.cat(pool),
                     settings.student_steps,
                     settings.student_batch_size,

@@ -187,8 +187,8 @@ class LGA(GrowingClassifier):
 
     def _train(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         settings, task, signalled = self.settings, phase.task, bool(private["signal"])
-        model, parameters = working_copy(group_of(message, MODEL))
-        optimiser = sgd(parameters, settings.rate(phase), 0, settings.weight_decay)
+        model = working_copy(group_of(message, MODEL))
+        optimiser = sgd(model, settings.rate(phase), 0, settings.weight_decay, self.backbone)
         teacher, memory = group_of(message, "best_now" if signalled else "best_old"), group_of(private, "memory")
 
         def batches() -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,5 +1,7 @@
 """PILoRA (Guo et al., ECCV 2024): one LoRA per task, summed, and learned prototypes that the server re-weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -77,7 +79,7 @@ class PILoRA(Method):
         settings, task = self.settings, phase.task
         learned = trainable({name: message[name] for name in ("down", "up", "prototypes")})
         rate = settings.rate(phase) * cosine(max(phase.round - 1, 0) / task.rounds)
-        lora = {"params": [learned["down"], learned["up"]], "lr": rate * settings.lora_rate_ratio}
+        lora: dict[str, Any] = {"params": [learned["down"], learned["up"]], "lr": rate * settings.lora_rate_ratio}
         optimiser = torch.optim.Adam(
             [{"params": [learned["prototypes"]]}, lora], rate, weight_decay=settings.weight_decay
         )

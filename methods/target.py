@@ -1,7 +1,7 @@
-"""TARGET (Zhang et al., ICCV 2023), as its released code defines it: replay of images made from the last task's model."""
+"""TARGET (Zhang et al., ICCV 2023), as its released code defines it: replay of images made from the last model."""
 
 from copy import deepcopy
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -50,8 +50,8 @@ class Target(DataFreeReplay):
 
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         settings, task = self.settings, phase.task
-        model, parameters = working_copy(group_of(message, MODEL))
-        optimiser = sgd(parameters, settings.rate(phase), settings.momentum, settings.weight_decay)
+        model = working_copy(group_of(message, MODEL))
+        optimiser = sgd(model, settings.rate(phase), settings.momentum, settings.weight_decay, self.backbone)
         teacher = group_of(message, TEACHER)
         replay = None if task.is_base else cycled(message[POOL], settings.replay_batch_size)
         logged = descend(
@@ -65,7 +65,7 @@ class Target(DataFreeReplay):
         settings = self.settings
         generator, student = self.generator(), Student(teacher, self.shape)
         meta_optimiser = torch.optim.Adam(generator.parameters(), settings.meta_rate, BETAS)
-        student_optimiser = sgd(student.parameters, settings.student_rate, 0.9, 1e-4)
+        student_optimiser = sgd(student.weights, settings.student_rate, 0.9, 1e-4)
         pool = []
         for number in range(1, settings.synthesis_rounds + 1):
             if number == settings.redraw_round:
@@ -93,13 +93,13 @@ class Target(DataFreeReplay):
         settings, copy = self.settings, deepcopy(generator)
         codes = torch.randn(settings.synthesis_batch_size, CODE_SIZE, requires_grad=True)
         labels = torch.randint(task.stop, (len(codes),))
-        groups = [{"params": list(copy.parameters())}, {"params": [codes], "lr": CODE_RATE}]
+        groups: list[dict[str, Any]] = [{"params": list(copy.parameters())}, {"params": [codes], "lr": CODE_RATE}]
         optimiser = torch.optim.Adam(groups, settings.generator_rate, BETAS)
         summed = [torch.zeros_like(parameter) for parameter in copy.parameters()]
 
         def add_gradients(*_: object) -> None:
             for total, parameter in zip(summed, copy.parameters(), strict=True):
-                total += parameter.grad
+                total += 0 if parameter.grad is None else parameter.grad
 
         def attempt() -> tuple[Tensor, Losses]:
             images = copy(codes)

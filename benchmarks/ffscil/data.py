@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Protocol
@@ -10,15 +10,21 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
+from ffscil.errors import UserError, listing
 from ffscil.files import data_dir, hash_json
+from ffscil.settings import DataSettings
+
+UNUSED = -1
 
 
 class ImageSource(Protocol):
     def read(self, rows: np.ndarray) -> np.ndarray:
         """Square RGB images as uint8, shaped (image, height, width, channel)."""
 
-    def check(self, rows: np.ndarray) -> None:
-        """Raise UserError if one of these images cannot be read."""
+    def unreadable(self, rows: np.ndarray) -> dict[int, str]:
+        """Those of these rows that cannot be read, each with its file and the cause."""
+
+    def name(self, row: int) -> str: ...
 
     def fingerprint(self) -> str:
         """A hash of the content, the same on every machine."""
@@ -31,8 +37,11 @@ class ArrayImages:
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self.pixels[rows]
 
-    def check(self, rows: np.ndarray) -> None:
-        """Decoded images are always readable."""
+    def unreadable(self, rows: np.ndarray) -> dict[int, str]:
+        return {}
+
+    def name(self, row: int) -> str:
+        return f"row {row}"
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(np.ascontiguousarray(self.pixels).data)
@@ -41,7 +50,7 @@ class ArrayImages:
 @dataclass(frozen=True)
 class LabelledImages:
     images: ImageSource
-    labels: np.ndarray
+    labels: np.ndarray  # UNUSED for rows that are not in this split
 
 
 @dataclass(frozen=True)
@@ -51,17 +60,32 @@ class Dataset:
     test: LabelledImages
     image_side: int
     mirror: bool = True  # whether a mirrored image keeps its class
+    sites: np.ndarray | None = None  # each training row's client, where the data names them
+    listed: np.ndarray | None = None  # the training rows that index lists name, in their order
+    partial: bool = False
+    notes: tuple[str, ...] = ()  # for every table, so they hold no path
+    remarks: tuple[str, ...] = ()  # for the terminal
+    skipped: tuple[str, ...] = ()
 
     def fingerprint(self) -> str:
         parts = [(part.images.fingerprint(), part.labels.tolist()) for part in (self.train, self.test)]
-        return hash_json([self.class_names, self.image_side, parts])
+        extras = [None if rows is None else rows.tolist() for rows in (self.sites, self.listed)]
+        return hash_json([self.class_names, self.image_side, parts, extras])
 
 
 @dataclass(frozen=True)
 class DataRequest:
     folder: Path  # the data set's folder or its parent
+    settings: DataSettings = field(default_factory=DataSettings)
     is_default: bool = False  # a folder that the user names must exist, since a misspelt one would start a download
 
 
-def load_dataset(name: str, data: str | Path | None) -> Dataset:
-    return import_module(f"ffscil.datasets.{name}").load(DataRequest(data_dir(data), is_default=not data))
+def unreadable_images(problems: list[str]) -> UserError:
+    return UserError(
+        f"These images cannot be read:{listing(problems)}\nReplace or remove them, or set data.skip_unreadable=true."
+    )
+
+
+def load_dataset(name: str, data: str | Path | None, settings: DataSettings | None = None) -> Dataset:
+    request = DataRequest(data_dir(data), settings or DataSettings(), is_default=not data)
+    return import_module(f"ffscil.datasets.{name}").load(request)

@@ -1,6 +1,6 @@
 """The two ways in which a command stops early, and help with misspelt names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -17,6 +17,12 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     nearest = get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
     return UserError(f"Unknown {kind} '{name}'.{hint} Choose from: {', '.join(choices) or '(none)'}.")
+
+
+def listing(items: Sequence[str], most: int = 20) -> str:
+    """Indented lines, to follow a colon."""
+    more = [f"and {len(items) - most} more"] * (len(items) > most)
+    return "".join(f"\n  {item}" for item in (*items[:most], *more))
 
 
 def _folded(name: str) -> str:

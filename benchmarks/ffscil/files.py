@@ -32,12 +32,13 @@ def package_dir(package: str) -> Path:
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
-        return tomllib.loads(_decode(raw).replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(decode_text(raw).replace("\r\n", "\n").replace("\r", "\n"))
     except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
         raise UserError(f"Cannot read {path} as TOML: {error}. Correct the file and try again.") from error
 
 
-def _decode(raw: bytes) -> str:
+def decode_text(raw: bytes) -> str:
+    """Text as editors and spreadsheets save it: UTF-8 or UTF-16, with or without a mark, or Windows-1252."""
     if raw[:2] in (b"\xff\xfe", b"\xfe\xff"):
         return raw.decode("utf-16")
     try:

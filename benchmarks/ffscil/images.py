@@ -11,12 +11,17 @@ from pathlib import Path
 import numpy as np
 import xxhash
 from PIL import Image, ImageOps
+from tqdm import tqdm
 
 from ffscil.errors import UserError
 from ffscil.files import cache_dir, require_writable, write_atomic
 
 PIXEL_LIMIT = 100_000_000
 CHECKSUM_BYTES = 4
+
+
+class UnreadableImage(UserError):
+    pass
 
 
 def decode(path: str | Path, side: int) -> np.ndarray:
@@ -26,8 +31,8 @@ def decode(path: str | Path, side: int) -> np.ndarray:
             if file.width * file.height > PIXEL_LIMIT:
                 raise ValueError(f"it has more than {PIXEL_LIMIT:,} pixels")
             image = _as_rgb(ImageOps.exif_transpose(file))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {path}: {error}. Replace or remove the file.") from error
+    except Exception as error:  # decoders raise many kinds
+        raise UnreadableImage(f"Cannot read the image {path}: {error}. Replace or remove the file.") from error
     return np.asarray(ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC))
 
 
@@ -50,7 +55,7 @@ class FileImages:
     def _cache(self) -> Path:
         signature = xxhash.xxh3_128()
         for path in self.paths:
-            status = os.stat(path)
+            status = os.stat(path) if os.path.exists(path) else os.lstat(path)  # a broken link is only unreadable
             stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
             signature.update(os.fsencode(os.path.abspath(path)) + stamp.encode())
         folder = cache_dir() / "images"
@@ -63,22 +68,32 @@ class FileImages:
             return stored.read_text()
         content = xxhash.xxh3_128()
         for path in self.paths:
-            content.update(Path(path).read_bytes())
+            with suppress(OSError), open(path, "rb") as file:
+                content.update(file.read())
         write_atomic(stored, content.hexdigest())
         return content.hexdigest()
 
-    def check(self, rows: np.ndarray) -> None:
-        for start in range(0, len(rows), 256):
-            self.read(rows[start : start + 256])
+    def name(self, row: int) -> str:
+        return self.paths[row]
+
+    def unreadable(self, rows: np.ndarray) -> dict[int, str]:
+        problems = {}
+        for row in tqdm(rows.tolist(), "Reading images", delay=5, leave=False, mininterval=2):
+            try:
+                self.read(np.array([row]))
+            except UnreadableImage as error:
+                problems[row] = f"{self.paths[row]} ({error.__cause__})"
+        return problems
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         shape = (self.side, self.side, 3)
         size = self.side * self.side * 3
         pixels = np.empty((len(rows), *shape), np.uint8)
         store = self._cache.with_suffix(f".{self.side}px")
-        store.touch()
         # Each slot carries a checksum, so an empty, torn or concurrently written one is just decoded again.
-        with store.open("r+b", buffering=0) as file:
+        with open(
+            os.open(store, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o644), "r+b", buffering=0
+        ) as file:
             for position, row in enumerate(rows.tolist()):
                 offset = row * (size + CHECKSUM_BYTES)
                 file.seek(offset)

@@ -14,7 +14,10 @@ from ffscil.files import hash_file
 from ffscil.registry import MethodInfo, Profile, find_dataset, find_method, find_profile
 from ffscil.settings import RunSettings, flatten, nest, validated
 
-OWN_COLUMNS = ("seed", "shots", "device")  # never part of a variant
+# They say where a run computes and which data it accepts. The data's fingerprint holds what that changes.
+OPERATIONAL = ("device", "data.allow_partial", "data.skip_unreadable")
+OWN_COLUMNS = ("seed", "shots", *OPERATIONAL)  # never part of a variant
+INDEX_LISTS = "data.index_lists"
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 
@@ -85,13 +88,19 @@ def portable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings as records hold them: a path becomes the name and hash of the weights there."""
     stored = dict(settings)
     for key, value in settings.items():
-        if is_local_path(value):
+        if key == INDEX_LISTS and value:
+            stored[key] = "given"  # their content is in the data's fingerprint
+        elif is_local_path(value):
             path = Path(value).expanduser()
             if not path.exists():
                 raise UserError(f"{key} names {path}, which does not exist. Give the path of the weights.")
             files = sorted(p for p in path.iterdir() if p.suffix in WEIGHTS_SUFFIXES) if path.is_dir() else [path]
             stored[key] = f"{path.resolve().name}@{_content_hash(tuple((p, p.stat().st_mtime_ns) for p in files))}"
     return stored
+
+
+def normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.lower().replace("-", "_"): value for key, value in flatten(settings).items()}
 
 
 def default_settings(method: MethodInfo, profile: Profile, dataset: str) -> dict[str, Any]:
@@ -109,7 +118,7 @@ def plan_run(
     scale = find_profile(profile)
     dataset = find_dataset(dataset or scale.dataset).name
     defaults = default_settings(info, scale, dataset)
-    given = {key.lower().replace("-", "_"): value for key, value in flatten(overrides or {}).items()}
+    given = normalised(overrides or {})
     for key, value in given.items():
         if key not in defaults:
             raise unknown(f"setting for {info.name}:", key, defaults)

@@ -59,6 +59,7 @@ class Profile:
     about: str
     dataset: str
     seeds: list[int]
+    minutes_per_run: float  # a rough guess for --dry-run, until there are records to go by
     settings: dict[str, Any]
     training: dict[str, Any] = field(default_factory=dict)  # for every method that has a setting of that name
     datasets: dict[str, dict[str, Any]] = field(default_factory=dict)

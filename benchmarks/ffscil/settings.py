@@ -25,12 +25,27 @@ class Section(BaseModel):
 
 
 class SplitSettings(Section):
-    base_classes: Count
-    ways: Count
+    base_classes: int | str  # or "auto"
+    ways: int | str
     few_shot_tasks: Natural = 0  # 0: as many as the classes allow
     base_images: Natural = 0  # per class; 0: all
     test_images: Natural = 0  # per class; 0: all
     shuffle_classes: bool = False
+
+    @model_validator(mode="after")
+    def _counts_or_auto(self) -> Self:
+        for key, value in (("base_classes", self.base_classes), ("ways", self.ways)):
+            if value != "auto" and not (isinstance(value, int) and value >= 1):
+                raise ValueError(f"split.{key} is {value!r}, but it should be at least 1, or auto")
+        return self
+
+
+class DataSettings(Section):
+    allow_partial: bool = False
+    skip_unreadable: bool = False
+    index_lists: str = ""  # the folder of the community's session_N.txt files
+    image_side: Annotated[int, Field(ge=32)] = 128  # at which images of mixed sizes are kept
+    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2  # of each class, where the data has no split
 
 
 class FederationSettings(Section):
@@ -40,6 +55,14 @@ class FederationSettings(Section):
     base_rounds: Count = 10
     class_share: Share = 0.6
     client_images: Natural = 0  # the most that a client trains on in a round; 0: all
+    class_share_max: Annotated[float, Field(ge=0, le=1)] = (
+        0.0  # if set, each client draws a share from class_share to this
+    )
+    classes: Literal["redrawn", "fixed"] = "redrawn"
+    few_shot_images: Literal["shared", "own"] = "shared"
+    base_images: Literal["shared", "even", "dirichlet"] = "shared"
+    alpha: Positive = 0.5  # of the Dirichlet distribution
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the chance that a drawn client misses its round
 
     @model_validator(mode="after")
     def _enough_clients(self) -> Self:
@@ -48,6 +71,8 @@ class FederationSettings(Section):
                 f"federation.clients_per_round ({self.clients_per_round}) is more than federation.clients "
                 f"({self.clients}). Lower the first or raise the second"
             )
+        if 0 < self.class_share_max < self.class_share:
+            raise ValueError("federation.class_share_max is below federation.class_share. Raise it, or set it to 0")
         return self
 
 
@@ -60,6 +85,7 @@ class BackboneSettings(Section):
     cnn_size: Natural = 0  # 0: the data set's own image size
     cnn_stem: Literal["standard", "small"] = "standard"
     cnn_statistics: Literal["trained", "frozen"] = "trained"  # of BatchNorm
+    cnn_rate_ratio: Positive = 1.0  # the CNN's learning rate over that of the layers on top of it
 
 
 class EvaluationSettings(Section):
@@ -83,6 +109,7 @@ class RunSettings(Section):
     device: str = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     augment: Literal["crop", "flip", "none"] = "crop"  # for methods on the ViT
+    data: DataSettings = DataSettings()
     split: SplitSettings
     federation: FederationSettings = FederationSettings()
     backbone: BackboneSettings = BackboneSettings()

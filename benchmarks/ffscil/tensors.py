@@ -42,7 +42,7 @@ def value_count(tensors: Mapping[str, Tensor]) -> int:
 
 
 def settled(tensors: Mapping[str, Tensor], device: torch.device) -> Tensors:
-    """As a checkpoint gives them back, so that a resumed run computes alike. fp64 stays on the CPU, since MPS lacks it."""
+    """As a checkpoint gives them back, so that a resumed run computes alike. MPS lacks fp64, which stays on the CPU."""
     return {
         name: (t.detach() if t.requires_grad else t).to("cpu" if t.dtype == torch.float64 else device).contiguous()
         for name, t in sorted(tensors.items())

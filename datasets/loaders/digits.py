@@ -6,15 +6,18 @@ from sklearn.datasets import load_digits
 
 from ffscil.data import ArrayImages, DataRequest, Dataset, LabelledImages
 
+from .index_lists import refuse_index_lists
+
 SIDE = 32  # enlarged from 8, so that crops and generators work as on CIFAR
 TEST_EVERY = 4
 
 
 def load(request: DataRequest) -> Dataset:
+    refuse_index_lists(request)
     digits = load_digits()
     grey = (digits.images * 255 / 16).round().astype(np.uint8)
     pixels = np.stack(
-        [Image.fromarray(one).resize((SIDE, SIDE), Image.Resampling.BICUBIC).convert("RGB") for one in grey]
+        [np.asarray(Image.fromarray(one).resize((SIDE, SIDE), Image.Resampling.BICUBIC).convert("RGB")) for one in grey]
     )
     is_test = np.zeros(len(pixels), bool)
     for digit in range(10):

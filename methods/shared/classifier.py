@@ -13,20 +13,30 @@ MODEL = "model"
 BRIGHTNESS = 63 / 255
 
 
-def working_copy(weights: Tensors) -> tuple[Tensors, list[Tensor]]:
-    """A copy to train, and its parameters. BatchNorm's statistics are copied too, since training changes them."""
-    copy = {
+def working_copy(weights: Tensors) -> Tensors:
+    """A copy to train. BatchNorm's statistics are copied too, since training changes them."""
+    return {
         name: tensor.detach().clone().requires_grad_(not FunctionalCNN.is_statistic(name))
         for name, tensor in weights.items()
     }
-    return copy, [tensor for tensor in copy.values() if tensor.requires_grad]
 
 
 def sgd(
-    parameters: list[Tensor], rate: float, momentum: float, weight_decay: float, nesterov: bool = False
+    weights: Tensors,
+    rate: float,
+    momentum: float,
+    weight_decay: float,
+    cnn: FunctionalCNN | None = None,
+    nesterov: bool = False,
 ) -> torch.optim.SGD:
-    # Fused: with small batches, an unfused step costs a third as much as the backward pass.
-    return torch.optim.SGD(parameters, rate, momentum, weight_decay=weight_decay, nesterov=nesterov, fused=True)
+    """With `cnn`, its own weights learn at its ratio of the rate."""
+    by_ratio: dict[float, list[Tensor]] = {}
+    for name, tensor in weights.items():
+        if tensor.requires_grad:
+            by_ratio.setdefault(cnn.rate_ratio if cnn and cnn.owns(name) else 1.0, []).append(tensor)
+    groups = [{"params": parameters, "ratio": ratio, "lr": rate * ratio} for ratio, parameters in by_ratio.items()]
+    # Fused, since with small batches the step is a good part of the cost.
+    return torch.optim.SGD(groups, rate, momentum, weight_decay=weight_decay, nesterov=nesterov, fused=True)
 
 
 class GrowingClassifier(Method):

@@ -30,7 +30,7 @@ def with_rows(table: Tensor, rows: Tensor | slice | int, values: Tensor | bool) 
 def unreported(data: LocalData, private: Tensors, counts: Tensor, task: Task) -> tuple[LocalData, Tensors]:
     """The images whose statistics the server lacks, and the private state that notes them as sent.
 
-    A (client, class) pair reports once per task. Where all holders have the same images, one report per class is enough.
+    A (client, class) pair reports once per task. Where all holders have the same images, one report is enough.
     """
     reported = private.get("reported", torch.zeros(0, dtype=torch.int64))
     fresh = ~torch.isin(data.labels, reported)

@@ -111,9 +111,7 @@ class Student:
     def __init__(self, teacher: Teacher, shape: Shape) -> None:
         self.teacher = teacher
         self.shape = shape
-        self.weights, self.parameters = working_copy(
-            {name: _fresh(name, like) for name, like in teacher.weights.items()}
-        )
+        self.weights = working_copy({name: _fresh(name, like) for name, like in teacher.weights.items()})
 
     def logits(self, images: Tensor) -> Tensor:
         fixed = {name: tensor.detach() for name, tensor in self.weights.items()}
@@ -133,7 +131,7 @@ class Student:
 
         def losses(images: Tensor) -> Losses:
             view = cnn_view(images, self.shape)
-            own, taught = cnn(self.weights, view, train=True), cnn(teacher, view)
+            own, taught = cnn(self.weights, view, train=True, fresh=True), cnn(teacher, view)
             gap = divergence(head_logits(teacher, taught), head_logits(self.weights, own), temperature)
             return {"distillation": temperature**2 * gap.mean()} | further(own, taught)
 

@@ -50,7 +50,7 @@ def trainable(tensors: Mapping[str, Tensor]) -> Tensors:
 
 def set_rate(optimiser: torch.optim.Optimizer, rate: float) -> None:
     for group in optimiser.param_groups:
-        group["lr"] = rate
+        group["lr"] = rate * group.get("ratio", 1)
 
 
 def optimised_values(optimiser: torch.optim.Optimizer) -> int:

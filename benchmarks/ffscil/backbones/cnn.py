@@ -11,6 +11,7 @@ from torch.func import functional_call
 from ffscil.backbones.memo import FeatureMemo
 from ffscil.backbones.pixels import resized, unit_range
 from ffscil.devices import Compute
+from ffscil.settings import BackboneSettings
 from ffscil.tensors import Tensors, digest, row_digests
 
 BatchNormInput = tuple[str, Tensor]
@@ -28,7 +29,7 @@ class FunctionalCNN:
         std: Sequence[float],
         description: str,
         compute: Compute,
-        frozen_statistics: bool,
+        settings: BackboneSettings,
     ) -> None:
         self._norms = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.BatchNorm2d)}
         for layer in self._norms.values():
@@ -36,13 +37,14 @@ class FunctionalCNN:
         self.weights_hash = "random" if redraw else digest(model.state_dict())
         self.model = model.requires_grad_(False).to(compute.device)
         self.size = size
+        self.rate_ratio = settings.cnn_rate_ratio
         self.description = description
         self.width: int = getattr(model, "head_hidden_size", model.num_features)
         self.memo = FeatureMemo(compute.device)
         self.mean, self.std = (torch.tensor(v, device=compute.device).view(3, 1, 1) for v in (mean, std))
         self._names = list(model.state_dict())
         self._redraw = redraw
-        self._frozen_statistics = frozen_statistics
+        self._frozen_statistics = settings.cnn_statistics == "frozen"
         self._compute = compute
 
     def initial_weights(self) -> Tensors:
@@ -50,18 +52,26 @@ class FunctionalCNN:
         weights = (self._redraw() if self._redraw else self.model).state_dict()
         return {name: weights[name].clone() for name in self._names}
 
+    def owns(self, name: str) -> bool:
+        return name in self._names
+
     @staticmethod
     def is_statistic(name: str) -> bool:
         return name.endswith((".running_mean", ".running_var"))
 
-    def __call__(self, weights: Mapping[str, Tensor], images: Tensor, train: bool = False) -> Tensor:
-        """Pooled features in fp32. In training mode the running statistics in `weights` are updated in place."""
+    def __call__(
+        self, weights: Mapping[str, Tensor], images: Tensor, train: bool = False, fresh: bool = False
+    ) -> Tensor:
+        """Pooled features in fp32. In training mode the running statistics in `weights` are updated in place.
+
+        `fresh` weights have no pretrained statistics to keep, so theirs are updated whatever the settings say.
+        """
         if train and len(images) == 1:  # BatchNorm needs two values, and a copy changes no mean or variance
-            return self(weights, images.expand(2, -1, -1, -1), train)[:1]
+            return self(weights, images.expand(2, -1, -1, -1), train, fresh)[:1]
         x = ((resized(unit_range(images), self.size) - self.mean) / self.std).contiguous(
             memory_format=torch.channels_last
         )
-        self.model.train(train and not self._frozen_statistics)
+        self.model.train(train and (fresh or not self._frozen_statistics))
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self._compute.dtype == torch.bfloat16):
             return functional_call(self.model, self._own(weights), x, tie_weights=False).float()
 

@@ -135,7 +135,7 @@ def _cnn(settings: BackboneSettings, size: int, compute: Compute, contents: str)
         config["std"],
         description + ", BatchNorm frozen" * frozen,
         compute,
-        frozen,
+        settings,
     )
 
 

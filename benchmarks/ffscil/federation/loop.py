@@ -16,7 +16,6 @@ from ffscil.federation.progress import Progress
 from ffscil.method import LocalData, Method, Phase, Update
 from ffscil.protocol.evaluation import Evaluator
 from ffscil.protocol.partition import Partition
-from ffscil.protocol.shape import Task
 from ffscil.randomness import NOBODY, derive_seed
 from ffscil.runs.record import Exchange
 from ffscil.tensors import Tensors, by_group, byte_count, digest, settled, value_count
@@ -30,7 +29,7 @@ class Federation:
     checkpoint: Checkpoint
     compute: Compute
 
-    def run(self, progress: Progress, after_task: Callable[[Task], None]) -> Tensors:
+    def run(self, progress: Progress, after_commit: Callable[[], None]) -> Tensors:
         """Go on from the checkpoint to the end of the last task, and return the final state."""
         manifest, meters = self.checkpoint.manifest, Meters(self.compute.device)
         history = manifest.history
@@ -49,6 +48,7 @@ class Federation:
                     state = self._exchange(state, phase, progress)
                 meters.note(history)
                 self.checkpoint.commit(state, task.index, position + 1)
+                after_commit()
             progress.describe(f"task {task.index}, closing")
             with meters.timed(history.train_seconds, task.index), self._step("end", task.index):
                 state = self._settled(self.method.end_task(state, task))
@@ -60,7 +60,7 @@ class Federation:
             if task == self.method.shape.tasks[-1]:
                 manifest.private.clear()
             self.checkpoint.commit(state, task.index + 1, 0)
-            after_task(task)
+            after_commit()
         return state
 
     def _step(
@@ -81,12 +81,10 @@ class Federation:
         updates: dict[int, Update] = {}
         bytes_down = 0
         for client, classes in self.partition.audience(task, phase.round, phase.audience).items():
-            data = self._local_data(phase, client, classes)
-            if len(data):
-                bytes_down += self._deliver(download, client)
-                updates[client] = self._update(download, data, phase)
-                if digest(download) != sent:
-                    raise RunFailed("A client changed its download in place. Clone a tensor before training it.")
+            bytes_down += self._deliver(download, client)
+            updates[client] = self._update(download, self._local_data(phase, client, classes), phase)
+            if digest(download) != sent:
+                raise RunFailed("A client changed its download in place. Clone a tensor before training it.")
             progress.served(phase)
 
         messages = [update.message for update in updates.values()]

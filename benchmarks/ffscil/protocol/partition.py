@@ -5,9 +5,10 @@ from decimal import ROUND_HALF_UP, Decimal
 
 import numpy as np
 
+from ffscil.errors import UserError
 from ffscil.protocol.scenario import Scenario
 from ffscil.protocol.shape import Task
-from ffscil.randomness import stream
+from ffscil.randomness import NOBODY, stream
 from ffscil.settings import FederationSettings
 
 
@@ -23,35 +24,97 @@ def classes_per_client(share: float, classes: int) -> int:
     return max(1, int((Decimal(str(share)) * classes).to_integral_value(ROUND_HALF_UP)))
 
 
-@dataclass(frozen=True)
 class Partition:
-    scenario: Scenario
-    settings: FederationSettings
-    seed: int
+    def __init__(self, scenario: Scenario, settings: FederationSettings, seed: int) -> None:
+        self.scenario = scenario
+        self.settings = settings
+        self.seed = seed
+        self.clients = settings.clients if scenario.sites is None else int(scenario.sites.max()) + 1
+        self.clients_per_round = min(settings.clients_per_round, self.clients)
+        # For each class whose images are dealt out, the one client that has each image.
+        self._owners = {
+            label: owners
+            for task in scenario.shape.tasks
+            if not task.shared_images
+            for label, owners in self._deal(task).items()
+        }
+
+    def _deal(self, task: Task) -> dict[int, np.ndarray]:
+        labels, rows = range(task.start, task.stop), self.scenario.train_rows
+        if self.scenario.sites is not None:
+            return {label: self.scenario.sites[rows[label]] for label in labels}
+        if not task.is_base:  # in turn, so that each client's first shot is the same for any number of shots
+            return {label: np.arange(len(rows[label])) % self.clients for label in labels}
+        holders: dict[int, list[int]] = {label: [] for label in labels}
+        for client in range(self.clients) if self.settings.classes == "fixed" else ():
+            for label in self._classes(task, NOBODY, client):
+                holders[label].append(client)
+        owners = {}
+        for label in labels:
+            random = stream(self.seed, f"deal {label}", task.index)
+            among = random.permutation(holders[label] or range(self.clients))
+            if self.settings.base_images == "even":
+                owners[label] = np.resize(among, len(rows[label]))
+            else:
+                owners[label] = random.choice(
+                    among, len(rows[label]), p=random.dirichlet([self.settings.alpha] * len(among))
+                )
+        return owners
 
     def drawn(self, task: Task, round_index: int) -> list[int]:
+        """The clients of a round, less those that drop out."""
         random = stream(self.seed, "clients", task.index, round_index)
-        return sorted(random.choice(self.settings.clients, self.settings.clients_per_round, replace=False).tolist())
+        drawn = random.choice(self.clients, self.clients_per_round, replace=False)
+        return sorted(drawn[random.random(len(drawn)) >= self.settings.dropout].tolist())
 
-    def classes(self, task: Task, round_index: int, client: int) -> list[int]:
-        random = stream(self.seed, "classes", task.index, round_index, client)
-        count = classes_per_client(self.settings.class_share, task.ways)
-        return sorted((task.start + random.permutation(task.ways)[:count]).tolist())
+    def _classes(self, task: Task, round_index: int, client: int) -> list[int]:
+        settings, share = self.settings, self.settings.class_share
+        if self.scenario.sites is not None:  # a real site holds what it holds
+            return list(range(task.start, task.stop))
+        if settings.class_share_max:
+            share = float(stream(self.seed, "share", client=client).uniform(share, settings.class_share_max))
+        random = stream(
+            self.seed, "classes", task.index, NOBODY if settings.classes == "fixed" else round_index, client
+        )
+        return sorted((task.start + random.permutation(task.ways)[: classes_per_client(share, task.ways)]).tolist())
+
+    def _rows(self, client: int, label: int) -> np.ndarray:
+        rows = self.scenario.train_rows[label]
+        return rows[self._owners[label] == client] if label in self._owners else rows
 
     def audience(self, task: Task, round_index: int, audience: str) -> dict[int, list[int]]:
-        """The clients of an exchange, in order, each with the classes that it holds."""
+        """The clients of an exchange, in order, each with the classes that it holds. One with no images is left out."""
         held: dict[int, set[int]] = {}
         for index in range(round_index + 1) if audience == "participants" else [round_index]:
-            for client in range(self.settings.clients) if audience == "all" else self.drawn(task, index):
-                held.setdefault(client, set()).update(self.classes(task, index, client))
-        return {client: sorted(classes) for client, classes in sorted(held.items())}
+            for client in range(self.clients) if audience == "all" else self.drawn(task, index):
+                classes = self._classes(task, index, client)
+                held.setdefault(client, set()).update(label for label in classes if len(self._rows(client, label)))
+        return {client: sorted(classes) for client, classes in sorted(held.items()) if classes}
+
+    def _participants(self, task: Task) -> dict[int, list[int]]:
+        return self.audience(task, task.rounds - 1, "participants")
 
     def never_held(self, task: Task) -> list[int]:
-        held = set().union(*self.audience(task, task.rounds - 1, "participants").values())
+        held = set().union(*self._participants(task).values())
         return [label for label in range(task.start, task.stop) if label not in held]
 
+    def holdings(self) -> dict[int, dict[int, int]]:
+        """By client and class, the images held in the rounds that drew the client."""
+        counts: dict[int, dict[int, int]] = {}
+        for task in self.scenario.shape.tasks:
+            for client, classes in self._participants(task).items():
+                counts.setdefault(client, {}).update({label: len(self._rows(client, label)) for label in classes})
+        return counts
+
+    def check(self) -> None:
+        if not self._participants(self.scenario.shape.tasks[0]):
+            raise UserError(
+                "Under this partition no drawn client has an image of the base task. Lower federation.clients or "
+                "federation.dropout, or raise federation.alpha or federation.base_rounds."
+            )
+
     def holding(self, task: Task, round_index: int, client: int, classes: list[int]) -> Holding:
-        parts = [self.scenario.train_rows[label] for label in classes]
+        parts = [self._rows(client, label) for label in classes]
         labels = np.repeat(classes, [len(part) for part in parts])
         random = stream(self.seed, "sample", task.index, round_index, client)
         # Sorting by a random rank within each class takes the classes in turn, so a cap spreads evenly over them.

@@ -1,13 +1,14 @@
-"""Which classes and images each task has. It depends on the data, the split settings and the seed, never on the method."""
+"""Which classes and images each task has. It depends on the data, the settings and the seed, never on the method."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from ffscil.data import Dataset, ImageSource, LabelledImages
+from ffscil.data import Dataset, ImageSource, LabelledImages, unreadable_images
 from ffscil.errors import UserError
 from ffscil.files import hash_json
 from ffscil.protocol.shape import Shape, Task
+from ffscil.protocol.sizes import split_sizes, task_sizes
 from ffscil.protocol.stream import class_stream
 from ffscil.randomness import stream
 from ffscil.settings import RunSettings
@@ -23,53 +24,41 @@ class Scenario:
     test_images: ImageSource
     train_rows: list[np.ndarray]  # by class, in order of arrival
     test_rows: list[np.ndarray]
+    sites: np.ndarray | None = None  # by row of the training images, where the data names its clients
 
     def split_hash(self) -> str:
         rows = [[part.tolist() for part in split] for split in (self.train_rows, self.test_rows)]
         return hash_json([self.shape.class_names, [task.stop for task in self.shape.tasks], rows])
 
     def check_images(self) -> None:
-        self.train_images.check(np.concatenate(self.train_rows))
-        self.test_images.check(np.concatenate(self.test_rows))
-
-
-def task_sizes(
-    classes: int, base_classes: int, ways: int, few_shot_tasks: int = 0, section: str = "split"
-) -> list[int]:
-    """A remainder forms a smaller last task."""
-    if base_classes >= classes:
-        raise UserError(
-            f"{section}.base_classes is {base_classes}, which leaves none of the {classes} classes for a few-shot task. "
-            f"Set it below {classes}."
-        )
-    sizes = [min(ways, classes - start) for start in range(base_classes, classes, ways)]
-    return [base_classes, *sizes[: few_shot_tasks or None]]
+        problems = [*self.train_images.unreadable(np.concatenate(self.train_rows)).values()]
+        problems += self.test_images.unreadable(np.concatenate(self.test_rows)).values()
+        if problems:
+            raise unreadable_images(problems)
 
 
 def build_scenario(dataset: Dataset, settings: RunSettings) -> Scenario:
-    split, tuning = settings.split, settings.tuning
+    split, tuning, federation = settings.split, settings.tuning, settings.federation
     order = list(range(len(dataset.class_names)))
     if split.shuffle_classes:
         order = stream(settings.seed, "class order").permutation(len(order)).tolist()
-    sizes = task_sizes(len(order), split.base_classes, split.ways, split.few_shot_tasks)
+    sizes = split_sizes(dataset, split)
     if tuning.enabled:
-        sizes = task_sizes(split.base_classes, tuning.base_classes, tuning.ways, tuning.few_shot_tasks, "tuning")
+        sizes = task_sizes(sizes[0], tuning.base_classes, tuning.ways, tuning.few_shot_tasks, "tuning")
 
     tasks, names, train_rows, test_rows = [], list[str](), [], []
     for index, classes in enumerate(class_stream(order, sizes)):
-        rounds = settings.federation.rounds if index else settings.federation.base_rounds
-        tasks.append(Task(index, len(names), len(names) + len(classes), rounds))
+        rounds = federation.rounds if index else federation.base_rounds
+        shared = (federation.few_shot_images if index else federation.base_images) == "shared" and dataset.sites is None
+        tasks.append(Task(index, len(names), len(names) + len(classes), rounds, shared))
         for label in classes:
-            name = dataset.class_names[label]
             train, test = _class_rows(dataset, label, settings)
-            if index:
-                train = _shots(train, label, name, settings)
-            names.append(name)
-            train_rows.append(train if index else train[: split.base_images or None])
+            names.append(dataset.class_names[label])
+            train_rows.append(_shots(dataset, train, label, settings) if index else train[: split.base_images or None])
             test_rows.append(test)
     shape = Shape(names, tasks, dataset.image_side, dataset.mirror, settings.augment)
     scored_on = dataset.train if tuning.enabled else dataset.test
-    return Scenario(shape, dataset.train.images, scored_on.images, train_rows, test_rows)
+    return Scenario(shape, dataset.train.images, scored_on.images, train_rows, test_rows, dataset.sites)
 
 
 def _shuffled_rows(part: LabelledImages, label: int, purpose: str) -> np.ndarray:
@@ -79,6 +68,8 @@ def _shuffled_rows(part: LabelledImages, label: int, purpose: str) -> np.ndarray
 
 def _class_rows(dataset: Dataset, label: int, settings: RunSettings) -> tuple[np.ndarray, np.ndarray]:
     train = _shuffled_rows(dataset.train, label, "train")
+    if dataset.listed is not None:
+        train = train[np.isin(train, dataset.listed)]
     if settings.tuning.enabled:
         kept = len(train) - max(1, int(len(train) * HELD_OUT_SHARE))
         train, test = train[:kept], train[kept:]
@@ -92,11 +83,21 @@ def _class_rows(dataset: Dataset, label: int, settings: RunSettings) -> tuple[np
     return train, test[: settings.split.test_images or None]
 
 
-def _shots(rows: np.ndarray, label: int, name: str, settings: RunSettings) -> np.ndarray:
+def _shots(dataset: Dataset, rows: np.ndarray, label: int, settings: RunSettings) -> np.ndarray:
     """The first of one order per seed, so that the 1-shot image is the first of the 5."""
-    if settings.shots > len(rows):
+    if dataset.listed is None:
+        rows = stream(settings.seed, f"shots {label}").permutation(rows)
+    else:
+        rows = dataset.listed[np.isin(dataset.listed, rows)]
+    shots, own = settings.shots, settings.federation.few_shot_images == "own"
+    if own and dataset.sites is not None:
+        sites = dataset.sites[rows]
+        return np.concatenate([rows[sites == site][:shots] for site in np.unique(sites)])
+    needed = shots * (settings.federation.clients if own else 1)
+    if needed > len(rows):
+        each = f" for each of {settings.federation.clients} clients" * own
         raise UserError(
-            f"{settings.shots} shots were asked for, but the class '{name}' has only {len(rows)} training images. "
-            "Lower --shots."
+            f"{shots} shots{each} were asked for, but the class '{dataset.class_names[label]}' has only {len(rows)} "
+            f"training images. Lower --shots{' or federation.clients' * own}."
         )
-    return stream(settings.seed, f"shots {label}").permutation(rows)[: settings.shots]
+    return rows[:needed]

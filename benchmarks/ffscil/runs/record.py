@@ -60,6 +60,12 @@ class History(Stored):
     peak_device_bytes: int = 0
     shared_cores: bool = False  # other work used the processor, so the times are too long
 
+    def metrics_at(self, session: int, protocol: str) -> dict[str, float | None]:
+        total, score = self.sessions[session].total, self.sessions[session].protocols[protocol]
+        routing = None if score.routed is None else 100 * score.routed / sum(total)
+        figures = metrics.session_metrics(score.correct, total, len(self.sessions[0].total))
+        return figures | {"routing": routing, "novel_loss": score.novel_loss}
+
 
 class Record(History):
     format_version: int
@@ -76,6 +82,11 @@ class Record(History):
     variant: dict[str, Any]
     shape: Shape
     never_held: list[int]
+    clients: int
+    clients_per_round: int
+    holdings: dict[int, dict[int, int]]  # by client and class, the images held in the rounds that drew it
+    partial_data: bool
+    data_notes: list[str]
     notes: list[str]
     provenance: dict[str, Any]
     finished: str
@@ -93,12 +104,6 @@ class Record(History):
     @property
     def seed(self) -> int:
         return self.settings["seed"]
-
-    def metrics_at(self, session: int, protocol: str) -> dict[str, float | None]:
-        total, score = self.sessions[session].total, self.sessions[session].protocols[protocol]
-        routing = None if score.routed is None else 100 * score.routed / sum(total)
-        figures = metrics.session_metrics(score.correct, total, self.shape.tasks[0].stop)
-        return figures | {"routing": routing, "novel_loss": score.novel_loss}
 
     def row(self, protocol: str, metric: str = "accuracy") -> list[float]:
         """The metric in each session that has it."""

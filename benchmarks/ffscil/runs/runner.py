@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,21 +20,21 @@ from ffscil.federation.loop import Federation
 from ffscil.federation.progress import Progress
 from ffscil.files import hash_json, require_writable, write_atomic
 from ffscil.method import Method
-from ffscil.plan import RunPlan, is_local_path, portable
+from ffscil.plan import OPERATIONAL, RunPlan, is_local_path, portable
 from ffscil.protocol.evaluation import Evaluator
 from ffscil.protocol.partition import Partition
 from ffscil.protocol.scenario import build_scenario
-from ffscil.protocol.shape import Task
+from ffscil.protocol.sizes import chosen_split_remark
 from ffscil.registry import built_in_methods, find_method
 from ffscil.runs.provenance import provenance
-from ffscil.runs.record import FORMAT_VERSION, RECORD_FILE, Record, read_record
-from ffscil.settings import Section, flatten, validated
+from ffscil.runs.record import FORMAT_VERSION, RECORD_FILE, History, Record, read_record
+from ffscil.settings import DataSettings, Section, flatten, validated
 
 CHECKPOINT_DIR = "checkpoint"
 LOCAL_PATHS_FILE = "local-paths.json"  # for `predict`, since the record holds no path
 BASE_TASKS_DIR = ".base-tasks"
 
-LoadedData = dict[str, tuple[Dataset, str]]
+LoadedData = dict[tuple[str, DataSettings], tuple[Dataset, str]]
 
 
 class RunBusy(Exception):
@@ -47,10 +48,13 @@ def prepare(plan: RunPlan, data: str | Path | None, results: Path, loaded: Loade
     compute = choose_compute(plan.settings.device, plan.settings.precision)
     portable(plan.flat)  # missing weights files are named before any download of data
     loaded = {} if loaded is None else loaded
-    if plan.dataset not in loaded:
-        dataset = load_dataset(plan.dataset, data)
-        loaded[plan.dataset] = dataset, dataset.fingerprint()
-    return Run(plan, method_class, method_settings, compute, *loaded[plan.dataset], results)
+    key = plan.dataset, plan.settings.data
+    if key not in loaded:
+        dataset = load_dataset(plan.dataset, data, plan.settings.data)
+        loaded[key] = dataset, dataset.fingerprint()
+        for remark in (*dataset.remarks, *chosen_split_remark(dataset, plan.settings.split)):
+            say(remark)
+    return Run(plan, method_class, method_settings, compute, *loaded[key], results)
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class Run:
         # A plug-in's defaults may change as its author works, so all of its settings count.
         own = self.method_settings.model_dump(exclude_defaults=plan.method.name in built_in_methods())
         settings = portable(flatten(plan.settings.model_dump(exclude_defaults=True) | {"method": own}))
-        settings = {key: value for key, value in settings.items() if key not in ("device", *ignored)}
+        settings = {key: value for key, value in settings.items() if key not in (*OPERATIONAL, *ignored)}
         return hash_json(
             [plan.method.name, plan.method.version, plan.profile, plan.dataset, self.fingerprint, settings]
         )
@@ -93,13 +97,15 @@ class Run:
         settings = self.plan.settings
         require_writable(self.results, "--results")
         scenario = build_scenario(self.dataset, settings)
+        partition = Partition(scenario, settings.federation, settings.seed)
+        partition.check()
         scenario.check_images()
         backbone = load_backbone(self.plan.method.backbone, settings.backbone, self.dataset.image_side, self.compute)
         with self.compute.step(0):
             method = self.method_class(self.method_settings, scenario.shape, backbone)
-        return method, Partition(scenario, settings.federation, settings.seed)
+        return method, partition
 
-    def execute(self, wait: bool = True) -> Path:
+    def execute(self, wait: bool = True, observe: Callable[[History], None] = lambda history: None) -> Path:
         directory = self.directory
         if self.is_finished():
             say(f"{self.plan.title}: already finished")
@@ -116,7 +122,7 @@ class Run:
                 say(f"{self.plan.title}: waiting for another process that is computing it")
                 lock.acquire()
             if not self.is_finished():
-                self._train(method, partition)
+                self._train(method, partition, observe)
         except OSError as error:
             raise UserError(
                 f"Cannot go on in {directory}: {error}. The last checkpoint is whole: free some disk space or mend the "
@@ -141,7 +147,7 @@ class Run:
         say(f"{self.plan.title}: sharing the base task of an earlier run")
         return Checkpoint(checkpoint.folder, self.compute.device)
 
-    def _train(self, method: Method, partition: Partition) -> None:
+    def _train(self, method: Method, partition: Partition, observe: Callable[[History], None]) -> None:
         plan, settings, shape = self.plan, self.plan.settings, method.shape
         checkpoint = self._open_checkpoint(method)
         never_held = [label for task in shape.tasks for label in partition.never_held(task)]
@@ -149,9 +155,11 @@ class Run:
             names = ", ".join(shape.class_names[label] for label in never_held)
             say(f"{plan.title}: no drawn client holds these classes, so they count as wrong: {names}")
 
-        def share_base_task(task: Task) -> None:
-            if task.is_base and not self._base_task_dir.exists():
+        def after_commit() -> None:
+            manifest = checkpoint.manifest
+            if (manifest.task, manifest.phase) == (1, 0) and not self._base_task_dir.exists():
                 checkpoint.copy_to(self._base_task_dir)
+            observe(manifest.history)
 
         evaluator = Evaluator(
             method, partition.scenario, settings.evaluation, settings.seed, self.compute.device, never_held
@@ -159,7 +167,7 @@ class Run:
         made_by = provenance(self.compute)
         progress = Progress(f"{plan.method.name}, seed {settings.seed}", method, partition, checkpoint.manifest)
         with progress.bar:
-            state = Federation(method, partition, evaluator, checkpoint, self.compute).run(progress, share_base_task)
+            state = Federation(method, partition, evaluator, checkpoint, self.compute).run(progress, after_commit)
 
         paths: dict[str, Any] = {
             k: str(Path(v).expanduser().absolute()) for k, v in plan.flat.items() if is_local_path(v)
@@ -181,6 +189,11 @@ class Run:
             variant=plan.variant,
             shape=shape,
             never_held=never_held,
+            clients=partition.clients,
+            clients_per_round=partition.clients_per_round,
+            holdings=partition.holdings(),
+            partial_data=self.dataset.partial,
+            data_notes=list(self.dataset.notes),
             notes=method.notes(state),
             provenance=made_by
             | {"weights_hash": method.backbone.weights_hash, "split_hash": partition.scenario.split_hash()},

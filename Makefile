@@ -1,0 +1,57 @@
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+PROFILE ?= laptop
+OUT ?= reports/local/$(PROFILE)
+EXPERIMENTS := table1 table1b table3 ablation costs shots standalone heterogeneity
+BIN := .venv/bin
+
+# Values reach the shell quoted and unexpanded, so a path may hold any character.
+unexport DATA DATASET METHODS SEEDS SET RESULTS OUT
+quote = '$(subst ','\'',$(1))'
+option = $(if $(value $(2)),$(1)=$(call quote,$(value $(2))))
+OPTIONS = --profile $(call quote,$(PROFILE)) $(call option,--data,DATA) $(call option,--dataset,DATASET) \
+	$(call option,--methods,METHODS) $(call option,--seeds,SEEDS) $(call option,--results,RESULTS) \
+	$(foreach one,$(value SET),--set $(call quote,$(one))) $(if $(filter 1,$(WANDB)),--wandb)
+FOLDER = $(if $(filter file,$(origin OUT)),$(OUT),$(value OUT))
+
+.PHONY: help install demo all-tables audit test test-hub lint $(EXPERIMENTS)
+.NOTPARALLEL:
+
+help:
+	@echo "make demo          install, and print Table 1 on the bundled digits"
+	@echo "make table1        Table 1(a); likewise: $(filter-out table1,$(EXPERIMENTS))"
+	@echo "make all-tables    all of those, and the audit"
+	@echo "    with PROFILE= METHODS= SEEDS= DATA= DATASET= SET= RESULTS= OUT= WANDB=1"
+	@echo "make test          the tests that need no network; make test-hub: those with pretrained weights"
+	@echo "make lint          ruff and mypy"
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@
+
+demo: PROFILE = demo
+demo: table1
+
+# The runs that finished are reported even if another failed (exit code 1), but not after a mistake in the command (2).
+$(EXPERIMENTS): .venv/installed
+	@$(BIN)/ffscil sweep $@ $(OPTIONS) >/dev/null; code=$$?; \
+	if [ $$code -le 1 ]; then $(BIN)/ffscil report $@ $(OPTIONS) --out $(call quote,$(FOLDER)/$@) || code=$$?; fi; \
+	exit $$code
+
+audit: .venv/installed
+	@$(BIN)/ffscil audit $(call option,--results,RESULTS) --out $(call quote,$(FOLDER)/audit)
+
+all-tables: $(EXPERIMENTS) audit
+
+test: .venv/installed
+	$(BIN)/pytest
+
+test-hub: .venv/installed
+	$(BIN)/pytest -m hub
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,148 @@
+"""The `ffscil` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from ffscil.api import DEFAULT_RESULTS
+from ffscil.errors import RunFailed, UserError
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _seeds(text: str) -> list[int]:
+    if not all(name.isdecimal() for name in _names(text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a list of seeds. Write whole numbers, such as 0,1,2")
+    return list(dict.fromkeys(map(int, _names(text))))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a count. Write a whole number of at least 1")
+    return int(text)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+OPTIONS: dict[str, dict[str, object]] = {
+    "--method": {"required": True, "help": "see `ffscil list methods`"},
+    "--profile": {"required": True, "help": "demo, laptop or paper"},
+    "--dataset": {"help": "see `ffscil list datasets` (default: the profile's)"},
+    "--data": {"metavar": "DIR", "help": "the data set's folder or its parent (default: $FFSCIL_DATA, or the cache)"},
+    "--shots": {"type": int, "metavar": "K", "help": "images per novel class (default: 5)"},
+    "--seed": {"type": int, "metavar": "N", "help": "default: 0"},
+    "--set": {"action": "append", "default": [], "metavar": "KEY=VALUE", "help": "change a setting; repeatable"},
+    "--results": {"type": _path, "default": DEFAULT_RESULTS, "metavar": "DIR", "help": "default: %(default)s"},
+    "--plugin": {
+        "action": "append",
+        "default": [],
+        "metavar": "FILE.py",
+        "help": "load methods from a file; repeatable",
+    },
+    "--methods": {"type": _names, "default": [], "metavar": "A,B", "help": "default: the experiment's"},
+    "--seeds": {
+        "type": _seeds,
+        "default": [],
+        "metavar": "0,1,2",
+        "help": "default: the profile's; in a report, all that were run",
+    },
+    "--out": {"type": _path, "metavar": "DIR", "help": "default: a folder in reports/local"},
+    "--dry-run": {"action": "store_true", "help": "list the runs, which are done, and the time that the rest may take"},
+    "--wandb": {"action": "store_true", "help": "mirror to wandb, as WANDB=1 does"},
+    "--batch-size": {
+        "type": _count,
+        "default": 32,
+        "metavar": "N",
+        "help": "it changes no answer (default: %(default)s)",
+    },
+    "--device": {"default": "auto", "help": "auto, cpu, cuda, cuda:N or mps"},
+    "--trials": {"type": _count, "default": 6, "metavar": "N", "help": "at most this many (default: %(default)s)"},
+    "--entity": {"help": "the wandb user or team (default: your account's)"},
+    "--experiment": {"default": "runs", "help": "the wandb group (default: %(default)s)"},
+}
+SCENARIO = "--profile --dataset --data --set --results --plugin"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ffscil", description="A benchmark for federated few-shot class-incremental learning."
+    )
+    parser.add_argument("--plugin", action="append", default=[], dest="first_plugins", help=argparse.SUPPRESS)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        name: str, handler: str, about: str, options: str, among: argparse._SubParsersAction = commands
+    ) -> argparse.ArgumentParser:
+        own = among.add_parser(name, help=about, description=about)
+        own.set_defaults(handler=handler)
+        for option in options.split():
+            own.add_argument(option, **OPTIONS[option])
+        return own
+
+    listing = command("list", "listing.list_names", "list what is available", "--plugin")
+    listing.add_argument("kind", choices=["methods", "datasets", "profiles", "experiments"])
+    listing.add_argument("--long", action="store_true", help="with descriptions, as on a terminal")
+    command("run", "running.run", "train and evaluate one method", f"--method {SCENARIO} --shots --seed --wandb")
+    for own in (
+        command(
+            "sweep",
+            "running.sweep",
+            "make all runs of an experiment",
+            f"{SCENARIO} --methods --seeds --dry-run --wandb",
+        ),
+        command(
+            "report",
+            "reports.report",
+            "write an experiment's tables and figures",
+            f"{SCENARIO} --methods --seeds --out --wandb",
+        ),
+    ):
+        own.add_argument("experiment", help="a name from `ffscil list experiments`, or the path of a TOML file")
+    command("export", "reports.export", "print every finished run's figures as CSV", "--results")
+    predict = command(
+        "predict", "running.predict", "classify images with a finished run", "--batch-size --device --plugin"
+    )
+    predict.add_argument("run_dir", type=_path, metavar="RUN_DIR")
+    predict.add_argument("images", nargs="+", metavar="IMAGE")
+    command("tune", "running.tune", "search a method's grid on the base-class stream", f"--method {SCENARIO} --trials")
+    command("audit", "reports.audit", "show how much of each row comes from the evaluation", "--results --out")
+    data = commands.add_parser("data", help="look at a data set").add_subparsers(required=True, metavar="COMMAND")
+    check = command(
+        "check", "data_check.check", "show what a folder holds, and what is wrong with it", "--set --out", data
+    )
+    check.add_argument("folder", metavar="DIR")
+    check.add_argument("--dataset", default="folder", help="see `ffscil list datasets` (default: %(default)s)")
+    wandb = commands.add_parser("wandb", help="upload to wandb").add_subparsers(required=True, metavar="COMMAND")
+    command("sync", "reports.sync", "upload finished runs", "--results --experiment", wandb)
+    command("dashboard", "reports.dashboard", "save a workspace with the paper's panels", "--entity", wandb)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    args.wandb = getattr(args, "wandb", False) or os.environ.get("WANDB") == "1"
+    module, function = args.handler.split(".")
+    try:
+        import_module("ffscil.registry").load_plugins([*args.first_plugins, *getattr(args, "plugin", [])])
+        code = getattr(import_module(f"ffscil.cli.{module}"), function)(args) or 0
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (UserError, RunFailed) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except OSError as error:
+        print(f"Error: {error}. Check the path, its permissions and the free disk space.", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nInterrupted. The same command goes on from the last finished round.", file=sys.stderr)
+        return 130

@@ -1,0 +1,72 @@
+"""The commands that read records. None of them imports torch."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ffscil.cli.arguments import experiment_request
+from ffscil.console import say
+from ffscil.errors import UserError
+from ffscil.reporting.formats import as_text, write_csv
+from ffscil.reporting.tracking import Tracker
+from ffscil.runs.results import COLUMNS, read_records, result_rows
+
+if TYPE_CHECKING:
+    from ffscil.reporting.document import Document
+
+DEFAULT_REPORTS = Path("reports/local")
+
+
+def _deliver(document: Document, folder: Path) -> None:
+    document.write(folder)
+    for table in document.headline:
+        print(as_text(table))
+    say(f"Tables and figures: {folder / 'index.html'}")
+
+
+def report(args: Namespace) -> None:
+    from ffscil.data import load_dataset
+    from ffscil.reporting.report import build_report
+
+    request = experiment_request(args)
+    plans = request.plans()
+    records = read_records(args.results) if args.results.exists() else []
+    fingerprints = {}
+    for plan in {plan.dataset: plan for plan in plans}.values() if args.data else ():
+        # The data is read only to choose among several copies.
+        if len({record.data_fingerprint for record in records if record.dataset == plan.dataset}) > 1:
+            fingerprints[plan.dataset] = load_dataset(plan.dataset, args.data, plan.settings.data).fingerprint()
+    document = build_report(request, records, fingerprints)
+    folder = args.out or DEFAULT_REPORTS / request.profile / request.name
+    _deliver(document, folder)
+    if args.wandb:
+        Tracker(args.results, request.name).log_report(document, folder)
+
+
+def audit(args: Namespace) -> None:
+    from ffscil.reporting.audit import build_audit
+
+    _deliver(build_audit(read_records(args.results)), args.out or DEFAULT_REPORTS / "audit")
+
+
+def export(args: Namespace) -> None:
+    rows = result_rows(read_records(args.results))
+    write_csv(sys.stdout, [COLUMNS, *([row[column] for column in COLUMNS] for row in rows)])
+
+
+def sync(args: Namespace) -> None:
+    records, tracker = read_records(args.results), Tracker(args.results, args.experiment)
+    for number, record in enumerate(records):
+        tracker.log_record(record)
+        if tracker.failed:
+            raise UserError(f"Only {number} of {len(records)} runs reached wandb. Mend the cause above, and try again.")
+    say(f"{len(records)} runs are mirrored to wandb.")
+
+
+def dashboard(args: Namespace) -> None:
+    from ffscil.reporting.dashboard import save_dashboard
+
+    print(save_dashboard(args.entity))

@@ -1,0 +1,108 @@
+"""The commands that train or use a model. Names and settings are checked before torch is imported."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ffscil.cli.arguments import experiment_request
+from ffscil.console import say
+from ffscil.errors import UserError
+from ffscil.plan import RunPlan, describe, parse_assignments, plan_run, portable
+from ffscil.protocol.metrics import average
+from ffscil.reporting.tracking import Tracker, run_config
+from ffscil.runs.matching import records_like
+from ffscil.runs.record import read_record
+from ffscil.runs.results import read_records
+from ffscil.sweeps.estimate import duration, estimate_seconds
+
+if TYPE_CHECKING:
+    from ffscil.runs.runner import Run
+
+
+def _execute(run: Run, wait: bool, tracker: Tracker | None) -> Path:
+    if tracker is None:
+        return run.execute(wait)
+    plan = run.plan
+    with tracker.following(
+        run.directory.name, run_config(plan.method.name, plan.profile, plan.dataset, portable(plan.flat))
+    ):
+        record = read_record(run.execute(wait, tracker.log))
+        tracker.log(record)
+        tracker.summarise(record)
+    return run.directory
+
+
+def run(args: Namespace) -> None:
+    named = {key: value for key in ("shots", "seed") if (value := getattr(args, key)) is not None}
+    plan = plan_run(args.method, args.profile, args.dataset, parse_assignments(args.set) | named)
+    from ffscil.runs.runner import prepare
+
+    directory = _execute(
+        prepare(plan, args.data, args.results), True, Tracker(args.results, "runs") if args.wandb else None
+    )
+    record = read_record(directory)
+    print(f"Accuracy in each session (%): {plan.title}; profile {plan.profile}; {record.backbone}")
+    for protocol in record.sessions[0].protocols:
+        row = record.row(protocol)
+        print(f"{protocol:<11}{' '.join(f'{figure:6.2f}' for figure in row)}   Avg {average(row):.2f}")
+    for note in (*record.data_notes, *(f"{record.label}: {note}." for note in record.notes)):
+        print(note)
+    print(directory)
+
+
+def _dry_run(plans: list[RunPlan], results: Path) -> None:
+    records = read_records(results) if results.is_dir() else []
+    left = []
+    for plan in plans:
+        if any(record.seed == plan.settings.seed for record in records_like(plan, records)):
+            print(f"{'done':<14}{plan.title}")
+        else:
+            left.append(estimate_seconds(plan, records))
+            print(f"{'to do, ' + duration(left[-1]):<14}{plan.title}")
+    print(f"{len(plans)} runs: {len(plans) - len(left)} done, {len(left)} to do, an estimated {duration(sum(left))}.")
+
+
+def sweep(args: Namespace) -> int:
+    request = experiment_request(args)
+    plans = request.plans()
+    if args.dry_run:
+        _dry_run(plans, args.results)
+        return 0
+    from ffscil.sweeps import local
+
+    tracker = Tracker(args.results, request.name) if args.wandb else None
+    failures = local.sweep(plans, args.data, args.results, lambda run, wait: _execute(run, wait, tracker))
+    for failure in failures:
+        say(f"FAILED {failure.plan.title}: {failure.error}")
+    say(f"{len(plans) - len(failures)} of {len(plans)} runs finished.")
+    return 0 if not failures else 2 if all(isinstance(failure.error, UserError) for failure in failures) else 1
+
+
+def predict(args: Namespace) -> None:
+    read_record(args.run_dir)
+    for path in args.images:
+        if not Path(path).is_file():
+            raise UserError(f"{path} is not a file. Give the paths of image files.")
+    from ffscil.reporting.formats import write_csv
+    from ffscil.runs.predict import predict_files
+
+    classes = list(predict_files(args.run_dir, args.images, args.batch_size, args.device))
+    write_csv(sys.stdout, [("path", "class"), *zip(args.images, classes, strict=True)])
+
+
+def tune(args: Namespace) -> None:
+    overrides = parse_assignments(args.set)
+    plan = plan_run(args.method, args.profile, args.dataset, overrides)
+    from ffscil.sweeps import tune as tuning
+
+    trials = tuning.tune(args.method, args.profile, args.dataset, args.data, overrides, args.results, args.trials)
+    print(f"# {plan.method.name}: strict Avg on held-out training images of the base-class stream of {plan.dataset}")
+    for trial in trials:
+        print(f"# {'diverged' if trial.score is None else f'{trial.score:8.2f}'}  {describe(trial.settings)}")
+    print(f"[presets.{plan.profile}]")
+    for key, value in tuning.best_trial(trials).settings.items():
+        print(f"{key} = {json.dumps(value)}")

@@ -1,0 +1,159 @@
+"""Tables of accuracy, in the layouts of the UOPP paper."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ffscil.protocol import metrics
+from ffscil.registry import find_dataset
+from ffscil.reporting.collect import Entry
+from ffscil.reporting.table import Block, Cell, Column, Number, Row, Table
+from ffscil.sweeps.experiment import Output
+
+METRIC_NAMES = {
+    "accuracy": "Accuracy",
+    "base": "Base-class accuracy",
+    "novel": "Novel-class accuracy",
+    "harmonic": "Harmonic mean accuracy",
+    "novel_loss": "Novel-class test loss",
+}
+RowsBySeed = Mapping[int, Sequence[float]]
+
+
+@dataclass(frozen=True)
+class View:
+    """What one table or figure is made from."""
+
+    output: Output
+    entries: Sequence[Entry]
+    protocol: str
+    reference: str
+
+    @property
+    def metric(self) -> str:
+        return self.output.metrics[0]
+
+    def by_variant(self) -> list[list[Entry]]:
+        names = dict.fromkeys(entry.variant.name for entry in self.entries)
+        return [[entry for entry in self.entries if entry.variant.name == name] for name in names]
+
+    def by_method(self) -> list[list[Entry]]:
+        ordered = sorted(self.entries, key=lambda entry: entry.method.order)
+        names = dict.fromkeys(entry.method.name for entry in ordered)
+        return [[entry for entry in self.entries if entry.method.name == name] for name in names]
+
+    def rows(self, entry: Entry | None, metric: str | None = None) -> RowsBySeed:
+        records = entry.records if entry else {}
+        return {
+            seed: record.row(self.protocol, metric or self.metric)
+            for seed, record in records.items()
+            if self.protocol in record.sessions[0].protocols
+        }
+
+    def reference_rows(self, rivals: Sequence[Entry]) -> RowsBySeed:
+        return self.rows(next((entry for entry in reversed(rivals) if entry.method.name == self.reference), None))
+
+
+def first_session(metric: str) -> int:
+    return 0 if metric in ("accuracy", "base") else 1
+
+
+def variant_label(entry: Entry) -> str:
+    return entry.variant.label or entry.variant.name
+
+
+def variant_group(entries: Sequence[Entry]) -> str:
+    """A variant's heading. One that names a data set is headed by the data that was really used."""
+    entry = max(entries, key=lambda entry: bool(entry.records))
+    if not entry.variant.dataset:
+        return entry.variant.group
+    named = find_dataset(entry.variant.dataset)
+    return entry.dataset_label + ("" if named.name == entry.dataset else f" (for {named.label})")
+
+
+def summary_columns(groups: tuple[str, ...] = ()) -> list[Column]:
+    return [Column("Avg", groups, 1), Column("PD", groups, -1), Column("Gap", groups)]
+
+
+def summary_cells(rows: RowsBySeed, reference: RowsBySeed) -> Row:
+    """Avg, PD and Gap. Gap is taken seed by seed, so its interval is paired."""
+    gaps = [metrics.gap(reference[seed], row) for seed, row in rows.items() if seed in reference]
+    return [
+        Number([*map(metrics.average, rows.values())]),
+        Number([*map(metrics.performance_drop, rows.values())]),
+        Number(gaps),
+    ]
+
+
+def session_cells(rows: RowsBySeed, count: int) -> Row:
+    return [Number([row[session] for row in rows.values() if session < len(row)]) for session in range(count)]
+
+
+def session_columns(metric: str, count: int) -> list[Column]:
+    is_loss = metric == "novel_loss"
+    group = (f"{METRIC_NAMES[metric]} in each session" + " (%)" * (not is_loss),)
+    return [Column(str(first_session(metric) + session), group, -1 if is_loss else 1) for session in range(count)]
+
+
+def session_count(view: View) -> int:
+    return max((len(row) for entry in view.entries for row in view.rows(entry).values()), default=1)
+
+
+def entry_name(entry: Entry, view: View) -> str:
+    """Where variants compete, each is named by its own label."""
+    return variant_label(entry) if view.output.compare else entry.method.label
+
+
+def sessions_table(view: View, count: int = 0) -> Table:
+    """Table 1(a) and its kin: a row per method, and a block per variant."""
+    output, count = view.output, max(count, session_count(view))
+    groups = [list(view.entries)] if output.compare else view.by_variant()
+    headed = len(groups) > 1 and not output.heading
+    second = output.heading or ("" if output.compare or headed or view.metric != "accuracy" else "Trainable")
+
+    def leading(entry: Entry) -> list[Cell]:
+        return [
+            entry_name(entry, view),
+            *[variant_label(entry) if output.heading else entry.method.trainable] * bool(second),
+        ]
+
+    blocks = [
+        Block(
+            [
+                [
+                    *leading(e),
+                    *session_cells(view.rows(e), count),
+                    *summary_cells(view.rows(e), view.reference_rows(group)),
+                ]
+                for e in group
+            ],
+            (variant_group(group) or variant_label(group[0])) if headed else "",
+        )
+        for group in groups
+    ]
+    columns = [Column("Conf." if output.compare else "Method"), *[Column(second)] * bool(second)]
+    return Table([*columns, *session_columns(view.metric, count), *summary_columns()], blocks)
+
+
+def variant_headings(group: Sequence[Entry]) -> tuple[str, ...]:
+    return tuple(filter(None, [variant_group(group), variant_label(group[0])]))
+
+
+def entry_in(group: Sequence[Entry], method: str) -> Entry | None:
+    return next((entry for entry in group if entry.method.name == method), None)
+
+
+def summary_table(view: View) -> Table:
+    """Tables 1(b) and 3: a row per method, with Avg, PD and Gap under each variant."""
+    groups = view.by_variant()
+    shown = 3 if len(groups) <= 6 else 2  # as in Table 3, a wide table leaves Gap out
+    columns = [
+        Column("Method"),
+        *(column for group in groups for column in summary_columns(variant_headings(group))[:shown]),
+    ]
+    rows: list[Row] = []
+    for first, *_ in view.by_method():
+        cells = [
+            summary_cells(view.rows(entry_in(group, first.method.name)), view.reference_rows(group)) for group in groups
+        ]
+        rows.append([first.method.label, *(cell for summary in cells for cell in summary[:shown])])
+    return Table(columns, [Block(rows)])

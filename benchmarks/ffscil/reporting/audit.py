@@ -1,0 +1,138 @@
+"""How much of each row comes from the evaluation protocol."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from matplotlib.figure import Figure
+
+from ffscil.errors import UserError
+from ffscil.files import hash_json
+from ffscil.plan import OPERATIONAL, describe, plan_run
+from ffscil.protocol import metrics
+from ffscil.protocol.metrics import PROTOCOLS, RELEASED, STRICT
+from ffscil.registry import built_in_methods
+from ffscil.reporting.collect import Entry, context, method_of, record_notes
+from ffscil.reporting.document import Document, Plot
+from ffscil.reporting.figures import LINE_STYLES, add_legend, draw_line, panels
+from ffscil.reporting.table import Block, Column, Number, Row, Table
+from ffscil.runs.record import Record
+from ffscil.sweeps.experiment import Variant
+
+ABOUT = "The same trained models, scored under each protocol. The differences come from the evaluation alone."
+NOTE = (
+    "task-given limits strict scores to the image's true task. Routing is the share of test images sent to their own "
+    "task's prompt in the last session; a dash means that the method does not route."
+)
+
+
+def _settings(of_method: bool, source: dict[str, object]) -> dict[str, object]:
+    return {
+        key: value
+        for key, value in source.items()
+        if key.startswith("method.") == of_method and key not in ("seed", *OPERATIONAL)
+    }
+
+
+def _entries(records: Sequence[Record]) -> list[Entry]:
+    """One for each method and set of its own settings."""
+    rows: dict[str, dict[int, Record]] = {}
+    for record in records:
+        key = hash_json([record.method, record.method_version, _settings(True, record.settings)])
+        rows.setdefault(key, {})[record.seed] = record
+    entries = []
+    for by_seed in rows.values():
+        record = next(iter(by_seed.values()))
+        known = built_in_methods().get(record.method)
+        changed = describe(_settings(True, record.variant)).replace("method.", "")
+        method = replace(
+            known.info if known else method_of(record), label=record.label + f" ({changed})" * bool(changed)
+        )
+        entries.append(Entry(plan_run(method, record.profile, record.dataset), Variant(name="default"), by_seed, []))
+    return sorted(entries, key=lambda entry: (entry.method.order, entry.method.label))
+
+
+def audit_table(entries: Sequence[Entry]) -> Table:
+    def averages(entry: Entry, protocol: str) -> list[float]:
+        return [metrics.average(record.row(protocol)) for record in entry.records.values()]
+
+    def rank(entry: Entry, protocol: str) -> int:
+        return 1 + sum(fmean(averages(other, protocol)) > fmean(averages(entry, protocol)) for other in entries)
+
+    def routing(entry: Entry, protocol: str) -> Number:
+        return Number([*entry.by_seed(lambda record: record.metrics_at(-1, protocol)["routing"]).values()], 1)
+
+    rows: list[Row] = [
+        [
+            entry.method.label,
+            *(Number(averages(entry, protocol)) for protocol in PROTOCOLS),
+            Number([b - a for a, b in zip(averages(entry, STRICT), averages(entry, RELEASED), strict=True)]),
+            *(routing(entry, protocol) for protocol in (STRICT, RELEASED)),
+            *(
+                Number([place], 0)
+                for place in (rank(entry, STRICT), rank(entry, RELEASED), rank(entry, STRICT) - rank(entry, RELEASED))
+            ),
+        ]
+        for entry in entries
+    ]
+    columns = [Column("Method"), *(Column(protocol, ("Avg (%)",), 1) for protocol in PROTOCOLS)]
+    columns += [
+        Column("released - strict", ("Avg (%)",)),
+        *(Column(name, ("Routing (%)",)) for name in (STRICT, RELEASED)),
+    ]
+    columns += [Column(name, ("Rank",)) for name in (STRICT, RELEASED, "gain")]
+    return Table(columns, [Block(rows)], [NOTE, *record_notes(entries)])
+
+
+def batch_size_figure(entries: Sequence[Entry]) -> Figure:
+    figure, (axes,) = panels(
+        1, 2.2, legend_entries=len(entries) * (3 if any("(" in e.method.label for e in entries) else 1)
+    )
+    for position, entry in enumerate(entries):
+        finals = [record.sessions[-1] for record in entry.records.values()]
+        sizes = sorted(next(iter(entry.records.values())).settings["evaluation.curve_batch_sizes"])
+        # A method that takes no vote has one figure at every batch size.
+        figures = [
+            fmean(
+                metrics.accuracy(final.by_batch_size.get(size, final.protocols[RELEASED]).correct, final.total)
+                for final in finals
+            )
+            for size in sizes
+        ]
+        repeats = sum(other.method.name == entry.method.name for other in entries[:position])
+        draw_line(axes, sizes, figures, entry.method.label, entry.method.name, LINE_STYLES[repeats % len(LINE_STYLES)])
+    axes.set(xscale="log", xlabel="Test batch size", ylabel="Last session's accuracy (%)")
+    axes.set_xticks(sizes, map(str, sizes))
+    axes.minorticks_off()
+    add_legend(figure)
+    return figure
+
+
+def build_audit(records: Sequence[Record]) -> Document:
+    """A table and a plot for each scenario, so that different splits or profiles never mix."""
+    scenarios: dict[str, list[Record]] = {}
+    for record in sorted(records, key=lambda record: (len(_settings(False, record.variant)), record.finished)):
+        if RELEASED in record.sessions[0].protocols:
+            key = hash_json(
+                [record.profile, record.dataset, record.data_fingerprint, _settings(False, record.settings)]
+            )
+            scenarios.setdefault(key, []).append(record)
+    if not scenarios:
+        raise UserError("There is no finished run to audit. Run a sweep first, or name its folder with --results.")
+    document = Document("Audit of the evaluation", ABOUT)
+    for key, own in scenarios.items():
+        first, entries = own[0], _entries(own)
+        changed = _settings(False, first.variant)
+        name = f"{first.dataset}_{first.profile}_{first.settings['shots']}shot_{key[:6]}"
+        setting = context(entries, first.profile, "every", changed)
+        title = "Average accuracy and rank under each protocol"
+        document.add_table(replace(audit_table(entries), name=f"audit_{name}", title=title, context=setting), show=True)
+        plot = Plot(
+            f"batch_size_{name}",
+            "Accuracy against test batch size",
+            context(entries, first.profile, RELEASED, changed),
+            RELEASED,
+            first.profile,
+        )
+        document.add_plot(plot, batch_size_figure, entries)
+    return document

@@ -1,0 +1,148 @@
+"""Tables of parameters, bytes, time and memory, all as measured."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ffscil.reporting.accuracy_tables import (
+    View,
+    entry_in,
+    summary_cells,
+    summary_columns,
+    variant_headings,
+    variant_label,
+)
+from ffscil.reporting.collect import Entry
+from ffscil.reporting.table import Block, Column, Number, Row, Table
+from ffscil.runs.record import Exchange, Record
+
+SERVER_ROUND_SIZES = (1000, 100, 50, 10, 5, 2)
+PHASES = {"Base": True, "Few-shot": False}
+
+
+def minutes(record: Record) -> float:
+    return (sum(record.train_seconds) + sum(record.test_seconds)) / 60
+
+
+def peak_gigabytes(record: Record) -> float:
+    return (record.peak_device_bytes or record.peak_memory_bytes) / 1e9
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The exchanges of a run's base task, or of all its few-shot tasks."""
+
+    exchanges: Sequence[Exchange]
+    client_rounds: int
+
+    @classmethod
+    def of(cls, record: Record, base: bool) -> "Traffic":
+        rounds = sum(task.rounds for task in record.shape.tasks if task.is_base == base)
+        exchanges = [exchange for exchange in record.exchanges if (exchange.task == 0) == base]
+        return cls(exchanges, rounds * record.clients_per_round)
+
+    def most_millions(self, field: str) -> float:
+        return max((getattr(exchange, field) for exchange in self.exchanges), default=0) / 1e6
+
+    def megabytes(self, field: str) -> float:
+        """All exchanges' bytes, per drawn client and round."""
+        return sum(getattr(exchange, field) for exchange in self.exchanges) / self.client_rounds / 1e6
+
+
+def total_megabytes(record: Record) -> float:
+    return sum(exchange.bytes_up + exchange.bytes_down for exchange in record.exchanges) / 1e6
+
+
+def measured(entry: Entry | None, measure: Callable[[Record], float], digits: int = 2) -> Number:
+    return Number([*entry.by_seed(measure).values()] if entry else [], digits)
+
+
+def timing_notes(entries: Sequence[Entry]) -> list[str]:
+    records = [record for entry in entries for record in entry.records.values()]
+    machines = sorted(
+        {"{device} on {processor}, {threads} threads, {precision}".format_map(r.provenance) for r in records}
+    )
+    busy = list(dict.fromkeys(record.label for record in records if record.shared_cores))
+    notes = [f"Measured with: {'; '.join(machines)}. A shared base task counts in full for each run."] * bool(machines)
+    return notes + [f"Other work shared the cores during runs of: {', '.join(busy)}."] * bool(busy)
+
+
+def costs_table(view: View) -> Table:
+    """Table 5."""
+    figures = [
+        ("Trainable (M)", Traffic.most_millions, "trained_values"),
+        ("Shared (M)", Traffic.most_millions, "shared_values"),
+        ("Upload (MB)", Traffic.megabytes, "bytes_up"),
+        ("Download (MB)", Traffic.megabytes, "bytes_down"),
+    ]
+
+    def figure(entry: Entry, base: bool, measure: Callable[[Traffic, str], float], field: str) -> Number:
+        return measured(entry, lambda record: measure(Traffic.of(record, base), field), 3)
+
+    columns = [Column("Method"), *(Column(phase, (name,), -1) for name, _, _ in figures for phase in PHASES)]
+    columns += [Column("(min)", ("Time",), -1), Column("(GB)", ("Memory",), -1)]
+    rows: list[Row] = [
+        [
+            entry.method.label,
+            *(figure(entry, base, measure, field) for _, measure, field in figures for base in PHASES.values()),
+            measured(entry, minutes, 1),
+            measured(entry, peak_gigabytes),
+        ]
+        for entry in view.entries
+    ]
+    note = (
+        "Trainable and shared: the most values that one client optimised or uploaded in an exchange. Bytes: all "
+        "exchanges, per drawn client and round. Memory: the simulation's peak."
+    )
+    return Table(columns, [Block(rows)], [note, *timing_notes(view.entries)])
+
+
+def _by_variant(view: View, measure: Callable[[Record], float], digits: int, notes: list[str]) -> Table:
+    groups = view.by_variant()
+    columns = [Column(variant_headings(group)[-1], variant_headings(group)[:-1], -1) for group in groups]
+    rows: list[Row] = [
+        [first.method.label, *(measured(entry_in(group, first.method.name), measure, digits) for group in groups)]
+        for first, *_ in view.by_method()
+    ]
+    return Table([Column("Method"), *columns], [Block(rows)], notes)
+
+
+def times_table(view: View) -> Table:
+    """Table A9."""
+    return _by_variant(view, minutes, 1, timing_notes(view.entries))
+
+
+def client_memory_table(view: View) -> Table:
+    """Table A8, upper half."""
+    note = "The peak of a process that trains one client: on a GPU its tensors, else all it holds, libraries included."
+    return _by_variant(view, peak_gigabytes, 2, [note])
+
+
+def server_memory_table(view: View) -> Table:
+    """Table A8, lower half."""
+
+    def held(entry: Entry, clients: int) -> Number:
+        return measured(
+            entry, lambda r: clients * max(e.bytes_up / max(1, len(e.clients)) for e in r.exchanges) / 1e9, 4
+        )
+
+    columns = [Column("Method"), *(Column(f"L={size}", ("Clients per round",), -1) for size in SERVER_ROUND_SIZES)]
+    rows: list[Row] = [
+        [entry.method.label, *(held(entry, size) for size in SERVER_ROUND_SIZES)] for entry in view.entries
+    ]
+    return Table(columns, [Block(rows)], ["L times the measured upload per client in the run's largest exchange."])
+
+
+def ablation_table(view: View) -> Table:
+    """Table 4."""
+    parts, reference = view.output.parts, view.reference_rows(view.entries)
+    rows: list[Row] = [
+        [
+            variant_label(entry).partition(" (")[0],
+            *(part in entry.variant.marks for part in parts),
+            *summary_cells(view.rows(entry), reference),
+            measured(entry, minutes, 1),
+        ]
+        for entry in view.entries
+    ]
+    columns = [Column("Conf."), *map(Column, parts), *summary_columns(), Column("Time (min)")]
+    return Table(columns, [Block(rows)], timing_notes(view.entries))

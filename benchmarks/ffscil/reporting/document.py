@@ -1,0 +1,80 @@
+"""A report's tables and figures, and writing them to a folder."""
+
+import io
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from ffscil.errors import UserError
+from ffscil.files import require_writable, write_atomic
+from ffscil.reporting.figures import STYLE
+from ffscil.reporting.formats import as_csv, as_markdown
+from ffscil.reporting.latex import as_latex
+from ffscil.reporting.page import as_html
+from ffscil.reporting.table import Table
+
+TABLE_FORMATS = {"tex": as_latex, "csv": as_csv, "md": as_markdown}
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    context: str
+    protocol: str | None
+    profile: str
+
+
+@dataclass(frozen=True)
+class Item:
+    content: Table | Plot
+    files: dict[str, bytes]
+
+
+@dataclass
+class Document:
+    title: str
+    about: str
+    items: list[Item] = field(default_factory=list)
+    headline: list[Table] = field(default_factory=list)  # for the terminal
+
+    def add_table(self, table: Table, show: bool = False) -> None:
+        files = {
+            f"{table.name}{'_ci' * intervals}.{suffix}": render(table, intervals).encode()
+            for intervals in (False, True)
+            for suffix, render in TABLE_FORMATS.items()
+        }
+        self.items.append(Item(table, files))
+        self.headline += [table] * show
+
+    def add_plot(self, plot: Plot, draw: Callable[[Any], Figure], source: Any) -> None:
+        files = {}
+        with rc_context(STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")
+            figure = draw(source)
+            # On the figure itself, since it may be pasted without its caption.
+            figure.suptitle(
+                ", ".join(filter(None, [plot.protocol and f"{plot.protocol} protocol", f"profile {plot.profile}"])),
+                color="0.35",
+            )
+            for suffix, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
+                figure.savefig(content := io.BytesIO(), format=suffix, dpi=220, metadata=metadata)
+                figure.set_layout_engine("none")  # laid out once, for both files
+                files[f"{plot.name}.{suffix}"] = content.getvalue()
+        self.items.append(Item(plot, files))
+
+    def write(self, folder: Path) -> None:
+        require_writable(folder, "--out")
+        try:
+            for name, content in (file for item in self.items for file in item.files.items()):
+                write_atomic(folder / name, content)
+            write_atomic(folder / "index.html", as_html(self))
+        except OSError as error:
+            raise UserError(
+                f"Cannot write the report to {folder}: {error.strerror}. Free some space, or change --out."
+            ) from error

@@ -1,0 +1,91 @@
+"""Tables as CSV, Markdown and terminal text. Whatever a name contains, it stays text."""
+
+import csv
+import io
+import re
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import IO
+
+from tabulate import tabulate
+
+from ffscil.reporting.table import Cell, Number, Table
+
+INTERVAL_NOTE = "Each figure is a mean over seeds with its 95% Student's t interval; Gap's is paired by seed."
+
+
+def spreadsheet_text(value: object) -> object:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    is_formula = isinstance(value, str) and value.lstrip()[:1] in tuple("=+-@") and not re.fullmatch(r"-[\d.]*", value)
+    return f"'{value}" if is_formula else value
+
+
+def write_csv(file: IO[str], rows: Iterable[Sequence[object]]) -> None:
+    csv.writer(file, lineterminator="\n").writerows([spreadsheet_text(value) for value in row] for row in rows)
+
+
+def plain(cell: Cell, intervals: bool = False) -> str:
+    if isinstance(cell, Number):
+        return cell.text + (f" ± {cell.interval_text}" if intervals and cell.interval_text else "")
+    return cell if isinstance(cell, str) else "yes" if cell else "no"
+
+
+def as_csv(table: Table, intervals: bool = False) -> str:
+    """Each row also carries its block, protocol and setting, since a CSV file has no caption."""
+    doubled = [intervals and any(isinstance(cell, Number) for cell in cells) for cells in zip(*table.rows, strict=True)]
+    has_blocks = any(block.heading for block in table.blocks)
+
+    def spread(pairs: Iterable[tuple[str, str]]) -> list[str]:
+        return [text for pair, both in zip(pairs, doubled, strict=True) for text in pair[: 1 + both]]
+
+    rows = [
+        [
+            *spread((name, f"{name} ci95") for name in table.flat_headings()),
+            *["Block"] * has_blocks,
+            "Protocol",
+            "Setting",
+        ]
+    ]
+    for block in table.blocks:
+        for row in block.rows:
+            cells = spread((plain(cell), cell.interval_text if isinstance(cell, Number) else "") for cell in row)
+            rows.append([*cells, *[block.heading] * has_blocks, table.protocol or "any", table.context])
+    file = io.StringIO()
+    write_csv(file, rows)
+    return file.getvalue()
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(text.split()))
+
+
+def _grid(table: Table, rows: list[list[str]], headings: list[str], style: str) -> str:
+    alignment = ["left" if isinstance(cell, str) else "right" for cell in table.rows[0]]
+    return tabulate(rows, headings, style, disable_numparse=True, colalign=alignment)
+
+
+def as_markdown(table: Table, intervals: bool = False) -> str:
+    def shown(cell: Cell) -> str:
+        text = _markdown_text(plain(cell, intervals))
+        return f"**{text}**" if isinstance(cell, Number) and cell.best else text
+
+    rows = []
+    for block in table.blocks:
+        if block.heading:
+            rows.append([f"*{_markdown_text(block.heading)}*"] + [""] * (len(table.columns) - 1))
+        rows += [[shown(cell) for cell in row] for row in block.rows]
+    grid = _grid(table, rows, [_markdown_text(heading) for heading in table.flat_headings()], "pipe")
+    notes = [INTERVAL_NOTE] * intervals + table.notes
+    return "\n\n".join([_markdown_text(table.caption), grid, *map(_markdown_text, notes)]) + "\n"
+
+
+def as_text(table: Table) -> str:
+    grids = [
+        f"{block.heading}\n" * bool(block.heading)
+        + _grid(table, [[plain(cell) for cell in row] for row in block.rows], table.flat_headings(), "simple")
+        for block in table.blocks
+    ]
+    return (
+        "\n".join([textwrap.fill(table.caption, 120, break_on_hyphens=False), "", "\n\n".join(grids), *table.notes])
+        + "\n"
+    )

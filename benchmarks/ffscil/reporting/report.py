@@ -1,0 +1,59 @@
+"""An experiment's tables and figures."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from matplotlib.figure import Figure
+
+from ffscil.plan import normalised, portable
+from ffscil.protocol.metrics import RELEASED, STRICT
+from ffscil.reporting import accuracy_tables, cost_tables, figures, published
+from ffscil.reporting.accuracy_tables import View
+from ffscil.reporting.collect import collect, context, missing_note, record_notes
+from ffscil.reporting.document import Document, Plot
+from ffscil.reporting.table import Table
+from ffscil.runs.record import Record
+from ffscil.sweeps.experiment import Request
+
+TABLES: dict[str, Callable[[View], Table]] = {
+    "sessions": lambda view: (
+        published.sessions_with_published if view.output.published else accuracy_tables.sessions_table
+    )(view),
+    "summary": accuracy_tables.summary_table,
+    "ablation": cost_tables.ablation_table,
+    "times": cost_tables.times_table,
+    "costs": cost_tables.costs_table,
+    "client-memory": cost_tables.client_memory_table,
+    "server-memory": cost_tables.server_memory_table,
+    "published": published.comparison_table,
+}
+FIGURES: dict[str, Callable[[View], Figure]] = {
+    "curves": figures.curves,
+    "heatmap": figures.heatmap,
+    "bytes": figures.accuracy_against_bytes,
+    "partition": figures.partition_map,
+}
+ONCE = ("times", "costs", "client-memory", "server-memory", "partition", "published")  # not once for each protocol
+
+
+def build_report(request: Request, records: Sequence[Record], fingerprints: dict[str, str]) -> Document:
+    all_entries, warnings = collect(request, records, fingerprints)
+    experiment = request.experiment
+    document = Document(f"{request.name}, profile {request.profile}", experiment.about)
+    overrides = portable(normalised(experiment.settings) | normalised(request.overrides))
+    for output in experiment.outputs:
+        names = output.variants or [variant.name for variant in experiment.variants]
+        entries = [entry for name in names for entry in all_entries if entry.variant.name == name]
+        for protocol in [None] if output.kind in ONCE else [STRICT, RELEASED]:
+            view = View(output, entries, protocol or STRICT, experiment.reference)
+            name, title = "_".join(filter(None, [output.name, protocol])), output.title or output.name
+            named = f"{RELEASED} and {STRICT}" if output.kind == "published" else protocol
+            setting = context(entries, request.profile, named, overrides)
+            if output.kind in TABLES and entries:
+                table = TABLES[output.kind](view)
+                notes = [*table.notes, *record_notes(entries), *warnings, *missing_note(request, entries)]
+                table = replace(table, name=name, title=title, context=setting, protocol=protocol, notes=notes)
+                document.add_table(table, output.show)
+            elif any(view.rows(entry) for entry in entries):
+                document.add_plot(Plot(name, title, setting, protocol, request.profile), FIGURES[output.kind], view)
+    return document

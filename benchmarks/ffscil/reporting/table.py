@@ -1,0 +1,109 @@
+"""A table, apart from the format that it is written in."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+
+from scipy.special import stdtrit
+
+
+@dataclass
+class Number:
+    """A mean over seeds. With no values it is a dash."""
+
+    values: Sequence[float] = ()
+    digits: int = 2
+    best: bool = False
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.values)
+
+    @property
+    def text(self) -> str:
+        return f"{self.mean:z.{self.digits}f}" if self.values else "-"
+
+    @property
+    def interval(self) -> float | None:
+        """Half the width of the 95% Student's t interval."""
+        count = len(self.values)
+        return float(stdtrit(count - 1, 0.975)) * stdev(self.values) / math.sqrt(count) if count > 1 else None
+
+    @property
+    def interval_text(self) -> str:
+        return "" if self.interval is None else f"{self.interval:.{self.digits}f}"
+
+
+Cell = str | bool | Number  # text, a mark, or a figure
+Row = list[Cell]
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    groups: tuple[str, ...] = ()  # headings above it, outermost first
+    better: int = 0  # 1 if higher is better, -1 if lower is
+
+
+@dataclass
+class Block:
+    """Rows that compete with each other."""
+
+    rows: list[Row]
+    heading: str = ""
+    ranked: bool = True
+
+
+@dataclass
+class Table:
+    columns: list[Column]
+    blocks: list[Block]
+    notes: list[str] = field(default_factory=list)
+    name: str = ""
+    title: str = ""
+    context: str = ""
+    protocol: str | None = None
+
+    def __post_init__(self) -> None:
+        for block in (block for block in self.blocks if block.ranked and len(block.rows) > 1):
+            for column, cells in zip(self.columns, zip(*block.rows, strict=True), strict=True):
+                if column.better:
+                    _mark_best(cells, column.better)
+
+    @property
+    def caption(self) -> str:
+        return f"{self.title}. {self.context}"
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for block in self.blocks for row in block.rows]
+
+    def group_rows(self) -> list[list[tuple[str, int]]]:
+        """For each level of headings above the columns, its headings and the columns that each spans."""
+        depth = max(len(column.groups) for column in self.columns)
+        levels = []
+        for level in range(depth):
+            spans: list[tuple[tuple[str, ...], int]] = []
+            for column in self.columns:
+                path = (("",) * (depth - len(column.groups)) + column.groups)[: level + 1]
+                if spans and spans[-1][0] == path:
+                    spans[-1] = (path, spans[-1][1] + 1)
+                else:
+                    spans.append((path, 1))
+            levels.append([(path[-1], span) for path, span in spans])
+        return levels
+
+    def flat_headings(self) -> list[str]:
+        """One line of headings, with the groups' names only where they are needed to tell columns apart."""
+        plain = [column.heading for column in self.columns]
+        if len(set(plain)) == len(plain) and not any(len(column.groups) > 1 for column in self.columns):
+            return plain
+        return [" ".join(filter(None, [*column.groups, column.heading])) for column in self.columns]
+
+
+def _mark_best(cells: Iterable[Cell], direction: int) -> None:
+    numbers = [cell for cell in cells if isinstance(cell, Number) and cell.values]
+    shown = [direction * float(number.text) for number in numbers]  # ties are judged on what the reader sees
+    for number, figure in zip(numbers, shown, strict=True):
+        number.best = len(numbers) > 1 and figure == max(shown)

@@ -1,0 +1,63 @@
+"""Finding a data set's folder, given it or its parent."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ffscil.data import DataRequest
+from ffscil.errors import UserError
+
+SYSTEM_NAMES = (
+    "__macosx",
+    "@eadir",
+    "$recycle.bin",
+    "system volume information",
+    "thumbs.db",
+    "desktop.ini",
+    "lost+found",
+)
+WRAPPERS = 3  # the deepest that a data set may lie
+
+
+def visible(folder: str | Path) -> list[os.DirEntry[str]]:
+    """A folder's entries in order, without hidden and system ones."""
+    with os.scandir(folder) as entries:
+        shown = [
+            entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in SYSTEM_NAMES
+        ]
+    return sorted(shown, key=lambda entry: entry.name)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in visible(folder) if os.path.isdir(entry)]
+
+
+def subfolder(folder: Path, name: str) -> Path | None:
+    """In any letter case."""
+    return next((path for path in subfolders(folder) if path.name.lower() == name), None)
+
+
+def require_exists(request: DataRequest) -> None:
+    if not request.folder.exists():
+        raise UserError(
+            f"The data folder {request.folder} does not exist. Correct --data, or create it to download into it."
+        )
+
+
+def candidates(request: DataRequest, *names: str) -> Iterator[Path]:
+    """The folders that may be the data set: those named after it, the given one, and any that only wraps another."""
+    if request.is_default and not request.folder.exists():
+        return
+    require_exists(request)
+
+    def search(folder: Path, depth: int, is_named: bool) -> Iterator[Path]:
+        inside = subfolders(folder) if depth else []
+        named = [path for path in inside if "".join(filter(str.isalnum, path.name.lower())).startswith(names)]
+        for path in named:
+            yield from search(path, depth - 1, True)
+        yield folder
+        # In the default folder, a lone subfolder of another name is another data set.
+        if len(inside) == 1 and not named and (is_named or not request.is_default):
+            yield from search(inside[0], depth - 1, is_named)
+
+    yield from search(request.folder, WRAPPERS, False)
