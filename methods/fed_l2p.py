@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ffscil.backbones.vit import Slots
 from ffscil.method import Task, Tensors
-from ffscil.settings import Count
+from ffscil.settings import Count, Positive
 
 from .shared.prompt_tuning import PoolSettings, PromptPool
 from .shared.prompts import choose, linear_head, rows_of, uniform
@@ -17,6 +17,7 @@ from .shared.prototypes import cosines
 class L2PSettings(PoolSettings):
     pool_size: Count
     top_k: Count
+    prompt_scale: Positive
     vote_in_training: bool
 
     @model_validator(mode="after")
@@ -32,8 +33,8 @@ class FedL2P(PromptPool):
 
     def initial_state(self) -> Tensors:
         size, width = self.settings.pool_size, self.backbone.width
-        pool = {"prompts": uniform(size, self.settings.prompt_length, width), "keys": uniform(size, width)}
-        return pool | linear_head(self.shape.class_count, width)
+        prompts = self.settings.prompt_scale * uniform(size, self.settings.prompt_length, width)
+        return {"prompts": prompts, "keys": uniform(size, width)} | linear_head(self.shape.class_count, width)
 
     def training_choice(self, keys: Tensor, query: Tensor, task: Task) -> Tensor:
         return self.test_choice(keys, query, task, len(query) if self.settings.vote_in_training else 1)

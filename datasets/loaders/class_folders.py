@@ -91,7 +91,7 @@ def read_class_folders(root: Path) -> tuple[list[ImageFile], list[str]]:
         unsplit = [top for top in sorted({parts[0] for parts, _ in found}) if top not in splits]
         raise UserError(
             f"{root} has a train folder, but no test or val folder with class folders in it "
-            f"(it has {', '.join(unsplit[:5])}). Add one, or give --data the train folder itself to hold images out from it."
+            f"(it has {', '.join(unsplit[:5])}). Add one, or give --data the train folder itself."
         )
     files = []
     for parts, path in found:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ffscil.backbones.vit import PromptedViT
 from ffscil.method import LocalData, Method, Phase, Task, Tensors, Update
+from ffscil.settings import Positive
 from ffscil.tensors import group_of, grouped
 
 from .averaging import fed_avg
@@ -38,6 +39,7 @@ class PromptTuning(Method):
 
 class PoolSettings(KeyedPromptSettings):
     keep_base_optimiser: bool
+    head_rate_ratio: Positive = 1.0
 
 
 class PromptPool(PromptTuning):
@@ -69,7 +71,10 @@ class PromptPool(PromptTuning):
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         settings, task = self.settings, phase.task
         learned = trainable(message)
-        optimiser = torch.optim.Adam(learned.values(), settings.rate(phase))
+        ratios = {name: settings.head_rate_ratio if name.startswith("head.") else 1 for name in learned}
+        optimiser = torch.optim.Adam(
+            [{"params": [learned[name]], "lr": settings.rate(phase) * ratios[name]} for name in learned]
+        )
         keeps_moments = task.is_base and settings.keep_base_optimiser
         if keeps_moments and private:
             for name, tensor in learned.items():

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+import torch
+
+import toy
+from ffscil import registry
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """No test touches the user's cache or data, and only those marked `hub` may use the network."""
+    os.environ["FFSCIL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
+    os.environ["OMP_NUM_THREADS"] = "1"
+    for name in ("FFSCIL_DATA", "WANDB"):
+        os.environ.pop(name, None)
+    torch.set_num_threads(1)  # faster on models this small
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory, isolated):
+    return toy.Lab(tmp_path_factory.mktemp("lab"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and gives its exit code, standard output and standard error."""
+    from ffscil.cli.main import main
+
+    def run(*words):
+        capsys.readouterr()
+        code = main([str(word) for word in words])
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def no_plugins_from_other_tests(monkeypatch):
+    monkeypatch.setattr(registry, "_plugins", {})
+    monkeypatch.setattr(registry, "_plugin_files", set())
+
+
+@pytest.fixture
+def plugins():
+    registry.load_plugins([toy.PLUGINS])

@@ -1,0 +1,150 @@
+"""What every registered method must do."""
+
+import itertools
+
+import pytest
+import torch
+
+import toy
+from ffscil import registry
+from ffscil.errors import RunFailed
+from ffscil.federation.checkpoint import Checkpoint
+from ffscil.plan import plan_run
+from ffscil.sweeps.tune import TRIALS, search
+from ffscil.tensors import digest
+
+every_method = pytest.mark.parametrize("name", registry.built_in_methods())
+
+
+class Killed(BaseException):
+    pass
+
+
+def check_batch_independence(trace):
+    method, state, latest, images = trace.method, trace.ended[-1], trace.tasks[-1], trace.test_images()
+
+    def scores(batch):
+        for memo in (method.backbone.memo, getattr(method.backbone, "query_memo", method.backbone.memo)):
+            memo.clear()  # or the comparison would be with remembered features
+        with torch.no_grad():
+            return method.predict(state, batch, latest)
+
+    together = scores(images)
+    assert together.shape == (len(images), latest.stop)
+    for size in (1, 3):
+        torch.testing.assert_close(
+            torch.cat([scores(batch) for batch in images.split(size)]), together, atol=1e-4, rtol=1e-4
+        )
+    for neighbours in (images[-1:].expand(20, -1, -1, -1), torch.randint_like(images, 256)):
+        torch.testing.assert_close(scores(torch.cat([neighbours, images[:2]]))[-2:], together[:2], atol=1e-4, rtol=1e-4)
+
+
+@every_method
+def test_learns_the_toy_problem(lab, name):
+    assert lab.trace(name).record.row("strict")[0] >= 70  # chance is 25
+
+
+@every_method
+def test_repeats_under_a_seed(lab, name):
+    torch.manual_seed(123)  # the caller's random state must not matter
+    assert toy.outcome(lab.prepare(name).execute()) == toy.outcome(lab.trace(name).directory)
+
+
+@every_method
+def test_resumes_exactly_after_kills_all_through_the_run(lab, name, monkeypatch):
+    unbroken, run = toy.outcome(lab.trace(name).directory), lab.prepare(name)
+    commit, calls, kills = Checkpoint.commit, itertools.count(1), 0
+
+    def dying_commit(self, *arguments):
+        if next(calls) % 3 == 0:  # clients' private state is already on disk by now
+            raise Killed
+        commit(self, *arguments)
+
+    monkeypatch.setattr(Checkpoint, "commit", dying_commit)
+    while not run.is_finished():
+        try:
+            run.execute()
+        except Killed:
+            kills += 1
+    assert kills >= 4
+    assert toy.outcome(run.directory) == unbroken
+
+
+@every_method
+def test_sharing_a_base_task_changes_no_figure(lab, name, tmp_path, capsys):
+    usual = lab.prepare(name, tmp_path)
+    other = {"shots": 1, "federation.rounds": 1}
+    for key in usual.plan.method.few_shot_settings:
+        value = usual.plan.method_settings[key]
+        other[key] = not value if isinstance(value, bool) else value + 1 if isinstance(value, int) else value / 2
+    lab.prepare(name, tmp_path, **other).execute()
+    assert toy.outcome(usual.execute()) == toy.outcome(lab.trace(name).directory)
+    assert "sharing the base task" in capsys.readouterr().err
+
+
+@every_method
+def test_changes_no_frozen_weight(lab, name):
+    run = lab.prepare(name, **{"federation.base_rounds": 1, "federation.rounds": 1, "split.few_shot_tasks": 1})
+    model = run.assemble()[0].backbone.model
+    before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    run.execute()
+    assert run.assemble()[0].backbone.model is model
+    assert digest(model.state_dict()) == digest(before)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@every_method
+def test_strict_scores_ignore_the_batch(lab, name):
+    check_batch_independence(lab.trace(name))
+
+
+@every_method
+def test_survives_single_images_empty_rounds_and_classes_that_nobody_holds(lab, name):
+    harsh = {
+        "shots": 1,
+        "augment": "crop",
+        "precision": "bf16",
+        "split.ways": 3,
+        "federation.class_share": 0.1,
+        "federation.base_images": "dirichlet",
+        "federation.few_shot_images": "own",
+        "federation.dropout": 0.5,
+    }
+    record = lab.trace(name, **harsh).record
+    assert record.never_held and any(not exchange.clients for exchange in record.exchanges)
+    assert [task.ways for task in record.shape.tasks] == [4, 3, 1]
+    for score in record.sessions[-1].protocols.values():
+        assert not any(score.correct[label] for label in record.never_held)
+
+
+@every_method
+def test_has_valid_presets_everywhere(name):
+    entry = registry.find_method(name)
+    for key in entry.info.presets:
+        profile, _, dataset = key.partition("/")
+        assert profile in registry.profiles() and dataset in ("", *registry.datasets())
+    assert {*entry.info.grid, *entry.info.few_shot_settings} <= entry.info.defaults.keys()
+    for profile, dataset in itertools.product(registry.profiles(), registry.datasets()):
+        settings = plan_run(name, profile, dataset).method_settings
+        assert entry.load().Settings(**settings).model_dump().items() >= settings.items()
+
+
+@every_method
+def test_gets_as_many_trials_as_the_others(name):
+    info = registry.find_method(name).info
+    assert info.grid or not info.defaults
+    if info.grid:
+        assert len(search(info.grid, lambda settings: 0.0, limit=100)) == TRIALS
+
+
+def test_a_leaky_method_fails_the_contract(lab, plugins):
+    with pytest.raises(AssertionError, match="not close"):
+        check_batch_independence(lab.trace("leaky"))
+
+
+@pytest.mark.parametrize(("name", "cause"), [("meddling", "in place"), ("diverging", "NaN"), ("nan-scores", "NaN")])
+def test_a_faulty_method_leaves_no_record(lab, plugins, name, cause):
+    run = lab.prepare(name)
+    with pytest.raises(RunFailed, match=cause):
+        run.execute()
+    assert not run.is_finished()
