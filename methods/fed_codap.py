@@ -56,13 +56,16 @@ class FedCodaP(PromptTuning):
         per_task = self.pool_size // len(self.shape.tasks)
         return range(task.index * per_task, (task.index + 1) * per_task)
 
-    def initial_state(self) -> Tensors:
+    def check(self) -> None:
         settings, width = self.settings, self.backbone.width
         self.backbone.require_blocks(settings.prompt_blocks)
         if self.pool_size > width:
             raise UserError(
                 f"{self.pool_size} components cannot be orthogonal in {width} features. Lower method.components."
             )
+
+    def initial_state(self) -> Tensors:
+        settings, width = self.settings, self.backbone.width
         head = torch.nn.Linear(width, self.shape.class_count)
         sizes = {"prompts": settings.prompt_length * width, "keys": width, "attention": width}
         pool = {part: torch.zeros(settings.prompt_blocks, self.pool_size, sizes[part]) for part in PARTS}

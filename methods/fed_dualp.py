@@ -31,9 +31,11 @@ class FedDualP(PromptPool):
     Settings = DualPSettings
     settings: DualPSettings
 
+    def check(self) -> None:
+        self.backbone.require_blocks(self.settings.general_blocks + self.settings.expert_blocks)
+
     def initial_state(self) -> Tensors:
         settings, width = self.settings, self.backbone.width
-        self.backbone.require_blocks(settings.general_blocks + settings.expert_blocks)
         slots = max(settings.least_slots, len(self.shape.tasks))
         return linear_head(self.shape.class_count, width) | {
             "general": uniform(settings.general_blocks, 2, settings.prompt_length, width),

@@ -92,9 +92,11 @@ class UOPP(Method):
     settings: UOPPSettings
     backbone: PromptedViT
 
+    def check(self) -> None:
+        self.backbone.require_blocks(self.settings.prompt_blocks)
+
     def initial_state(self) -> Tensors:
         settings, width = self.settings, self.backbone.width
-        self.backbone.require_blocks(settings.prompt_blocks)
         tasks, classes = len(self.shape.tasks), self.shape.class_count
         return linear_head(self.shape.tasks[0].ways, width) | {
             "prompts": uniform(tasks, settings.prompt_blocks, 2, settings.prompt_length, width),

@@ -70,7 +70,11 @@ METHOD_SETTINGS = {
     "batch_size": 8,
 }
 CNN_SETTINGS = {"base_epochs": 4, "base_rate": 0.02, "few_shot_rate": 0.005}
-OWN_SETTINGS = {"lga": {"base_rate": 0.3, "few_shot_rate": 0.05, "rate_classes": 0}}
+OWN_SETTINGS = {
+    # The tiny ViT's tokens are smaller still than DINOv2's.
+    "fed-l2p": {"prompt_scale": 0.02, "base_rate": 0.005, "head_rate_ratio": 5.0, "vote_in_training": False},
+    "lga": {"base_rate": 0.3, "few_shot_rate": 0.05, "rate_classes": 0},
+}
 
 
 def picture(colour, random, side=32):
@@ -196,9 +200,7 @@ def paper_sized(method, stops=tuple(range(60, 101, 5))):
     plan, kind = plan_run(method, "paper"), find_method(method).load()
     tasks = [Task(index, start, stop, 10) for index, (start, stop) in enumerate(itertools.pairwise([0, *stops]))]
     shape = Shape([str(label) for label in range(stops[-1])], tasks, 32, True, "crop")
-    return kind(
-        kind.Settings(**plan.method_settings), shape, SimpleNamespace(width=768, require_blocks=lambda count: None)
-    )
+    return kind(kind.Settings(**plan.method_settings), shape, SimpleNamespace(width=768))
 
 
 def changed(before, after):

@@ -110,6 +110,9 @@ class Method(ABC):
         self.shape = shape
         self.backbone = backbone
 
+    def check(self) -> None:  # noqa: B027
+        """Raise UserError if the settings do not fit the backbone or the scenario. It runs before any training."""
+
     @abstractmethod
     def initial_state(self) -> Tensors: ...
 

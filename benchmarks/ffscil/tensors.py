@@ -58,7 +58,7 @@ def digest(tensors: Mapping[str, Tensor]) -> str:
     total = xxhash.xxh3_128()
     for name, tensor in sorted(tensors.items()):
         version, content = _digests.get(tensor, (None, b""))
-        if version != tensor._version:
+        if version != tensor._version or tensor.requires_grad:  # fused optimisers leave the version as it was
             content = row_digests(tensor.reshape(1, -1))[0] if tensor.numel() else b""
             _digests[tensor] = (tensor._version, content)
         total.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode() + content)

@@ -62,7 +62,8 @@ def timing_notes(entries: Sequence[Entry]) -> list[str]:
         {"{device} on {processor}, {threads} threads, {precision}".format_map(r.provenance) for r in records}
     )
     busy = list(dict.fromkeys(record.label for record in records if record.shared_cores))
-    notes = [f"Measured with: {'; '.join(machines)}. A shared base task counts in full for each run."] * bool(machines)
+    shared = "A shared base task counts in full for each run; prompt-free features count only for the first in a sweep."
+    notes = [f"Measured with: {'; '.join(machines)}. {shared}"] * bool(machines)
     return notes + [f"Other work shared the cores during runs of: {', '.join(busy)}."] * bool(busy)
 
 

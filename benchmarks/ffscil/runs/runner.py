@@ -103,6 +103,7 @@ class Run:
         backbone = load_backbone(self.plan.method.backbone, settings.backbone, self.dataset.image_side, self.compute)
         with self.compute.step(0):
             method = self.method_class(self.method_settings, scenario.shape, backbone)
+            method.check()
         return method, partition
 
     def execute(self, wait: bool = True, observe: Callable[[History], None] = lambda history: None) -> Path:

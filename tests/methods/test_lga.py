@@ -1,0 +1,127 @@
+import math
+
+import pytest
+import torch
+
+import toy
+from ffscil.method import Phase
+from ffscil.methods.lga import herding, joined_memory, sample_weights, weighted_bce
+from ffscil.methods.lga_proxy import GradientEncoder, augmented
+from ffscil.protocol.shape import Task
+from ffscil.tensors import digest, group_of, value_count
+
+
+@pytest.mark.parametrize("side", [32, 64, 84, 128])
+def test_the_proxy_recovers_every_label(side):
+    weights = GradientEncoder.draw_weights(100)
+    assert value_count(weights) == 85_036
+    encoder = GradientEncoder(weights, side)
+    for label in torch.arange(0, 100, 7):
+        assert encoder.label_of(encoder.gradient(torch.rand(3, side, side), label)) == label
+
+
+def test_the_proxy_rebuilds_an_image_from_its_gradient(lab):
+    encoder, label = GradientEncoder(GradientEncoder.draw_weights(100), 32), torch.tensor(3)
+    image = lab.trace("lga").test_images()[0] / 255
+    gradient = encoder.gradient(image, label)
+    rebuilt, start = encoder.reconstruct(gradient, 80, 1)[0] / 255, torch.randn(3, 32, 32).clamp(0, 1)
+    assert (rebuilt - image).square().mean() < 0.25 * (start - image).square().mean()
+    mismatch = [(encoder.gradient(one, label) - gradient).square().sum() for one in (rebuilt, start)]
+    assert mismatch[0] < 0.1 * mismatch[1]
+
+
+def test_sample_weights_by_hand():
+    hardness = torch.tensor([0.1, 0.3, 0.2, 0.6])  # g, which is (1 - p)^(1/2) in task 1
+    logits, labels = torch.logit(1 - hardness**2)[:, None], torch.zeros(4, dtype=torch.int64)
+    weights = sample_weights(logits, labels, torch.tensor([0, 0, 1, 1]), Task(1, 4, 6, 1))
+    torch.testing.assert_close(weights, torch.tensor([0.5, 1.5, 0.5, 1.5]))
+
+
+@pytest.mark.parametrize(("disjoint", "expected"), [(False, [2, 1, 1]), (True, [1, 1, 1])])
+def test_groups_of_earlier_tasks(disjoint, expected):
+    weights = sample_weights(
+        torch.zeros(3, 1), torch.zeros(3, dtype=torch.int64), torch.arange(3), Task(2, 6, 8, 1), disjoint
+    )
+    assert weights.tolist() == pytest.approx(expected)
+
+
+def test_losses_by_hand(lab):
+    assert weighted_bce(torch.zeros(2, 3), torch.eye(3)[:2], torch.tensor([1.0, 3.0])).item() == pytest.approx(
+        2 * math.log(2)
+    )
+    trace = lab.trace("lga")
+    logits, labels = torch.full((2, 6), math.log(3)), torch.tensor([0, 5])
+    losses = trace.method.losses(logits, labels, torch.zeros(2, 4), False, trace.tasks[1])
+    hit, miss = -math.log(0.75), -math.log(0.25)
+    assert losses["compensation"].item() == pytest.approx((hit + 5 * miss) / 6)
+    assert losses["distillation"].item() == pytest.approx((8 * (hit + miss) / 2 + hit + 3 * miss) / 12)
+
+
+def test_weights_are_clipped(lab):
+    trace = lab.trace("lga")
+    logits = torch.full((10, 6), 30.0).index_fill(0, torch.tensor([0]), 0).requires_grad_()  # one hard sample of ten
+    trace.method.losses(logits, torch.full((10,), 4), None, True, trace.tasks[1])["compensation"].backward()
+    assert (60 * logits.grad[:2, 0]).tolist() == pytest.approx([5 * 0.5, 0.5 * 1])
+
+
+def test_herding_starts_nearest_the_mean_and_may_repeat():
+    assert herding(torch.tensor([[1.0, 0], [5, 5], [0, 1]]), 1).tolist() == [1]
+    assert sorted(herding(torch.eye(2), 4).tolist()) == [0, 0, 1, 1]
+
+
+def test_memory_keeps_each_lists_prefix_within_its_budget(lab):
+    def lists(labels):
+        return {"labels": torch.tensor(labels), "images": 10 * torch.tensor(labels) + torch.arange(len(labels)) % 3}
+
+    assert joined_memory(lists([0, 0, 0, 1, 1, 1]), lists([2, 2, 2]), 7)["images"].tolist() == [0, 1, 10, 11, 20, 21]
+    assert joined_memory(lists([0, 1]), lists([2]), 2)["labels"].tolist() == [1, 2]
+    sizes = [len(call.private.get("memory/labels", ())) for call in lab.trace("lga").updates]
+    assert 0 < max(sizes) <= lab.trace("lga").method.settings.memory_size
+
+
+@pytest.mark.parametrize(("rise", "signals"), [(1.3, True), (1.1, False)])
+def test_a_rise_in_entropy_signals(lab, rise, signals):
+    call = lab.trace("lga").updates_of(1, "entropy")[0]
+    method = lab.untrained("lga", known_boundary=False, entropy_images=0).method
+    now = method.client_update(call.message, {}, call.data, call.phase).private["entropy"]
+    assert (
+        method.client_update(call.message, {"entropy": now - rise}, call.data, call.phase).private["signal"] == signals
+    )
+
+
+def test_gradients_go_only_with_a_signal_and_no_image_or_label_leaves(lab):
+    trace = lab.trace("lga")
+    calls = trace.updates_of(1)
+    assert {bool(call.private["signal"]) for call in calls} == {True, False}
+    for call in calls:
+        extra = call.update.message.keys() - group_of(call.message, "model").keys()
+        assert extra == ({"gradients"} if call.private["signal"] else set())
+    assert calls[0].update.message["gradients"].shape == (2, value_count(group_of(trace.ended[0], "encoder")))
+    assert trace.ended[1]["monitor/labels"].unique().tolist() == [4, 5]
+    assert all("distillation" in call.update.losses for call in calls)
+
+
+def test_the_next_teacher_is_the_best_scored_model_and_not_the_last(lab, monkeypatch):
+    scores = iter([0.2, 0.9, 0.5, 0, 0, 0, 0])
+    monkeypatch.setattr(type(lab.trace("lga").method), "score", lambda *_: torch.tensor(float(next(scores))))
+    trace = lab.trace("lga", unscored_share=0.0)
+    peak = [call for call in trace.aggregates if call.phase.name == "train"][1]
+    for call in trace.updates_of(1):
+        teacher = group_of(call.message, "best_now" if call.private["signal"] else "best_old")
+        assert digest(teacher) == digest(group_of(peak.after, "model"))
+
+
+@pytest.mark.parametrize(
+    ("persist", "rates"), [(False, [2] * 5 + [0.4, 2, 2, 2, 0.016]), (True, [2] * 5 + [0.4, 0.4, 0.4, 0.08, 0.016])]
+)
+def test_the_rate_in_each_rounds_first_epoch(persist, rates):
+    method = toy.paper_sized("lga")
+    method.settings = method.settings.model_copy(update={"rate_cuts_persist": persist})
+    assert [method._rate(Phase(method.shape.tasks[0], index), 0) for index in range(10)] == pytest.approx(rates)
+
+
+def test_prototype_noise_is_bounded():
+    features = 3 * torch.randn(6, 5)
+    noise = augmented(features, torch.zeros(6), torch.tensor(9.0)) - features
+    assert noise.shape == (5, 6, 5) and noise.any()
+    assert (noise.square().sum(2) <= 0.1001 * (features.var(0, correction=0) ** 2).sum()).all()

@@ -1,0 +1,214 @@
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+import toy
+from ffscil.methods.gradnet import END_TIME, KEPT_SAMPLES, Estimator, GradNet, fuse, solve
+from ffscil.methods.shared.prototypes import cosines
+from ffscil.methods.uopp import draw, merge_prototypes, static_prototypes
+from ffscil.tensors import group_of
+
+
+def test_static_prototypes_by_hand():
+    classes, means, variances = static_prototypes(torch.tensor([[1.0, 0], [5, 5], [3, 4]]), torch.tensor([7, 9, 7]))
+    assert (classes.tolist(), means.tolist(), variances.tolist()) == ([7, 9], [[2, 2], [5, 5]], [[1, 4], [0, 0]])
+
+
+def test_a_task_changes_only_its_own_prompt_key_and_prototypes(lab):
+    trace = lab.trace("uopp")
+    for task in trace.tasks[1:]:
+        before, after = trace.ended[task.index - 1], trace.ended[task.index]
+        assert toy.changed(before, after) == {"prompts", "keys", "means", "variances", "known"}
+        for name in ("prompts", "keys"):
+            assert toy.changed_rows(before[name], after[name]) == [task.index]
+        for name in ("means", "variances"):
+            assert toy.changed_rows(before[name], after[name]) == list(range(task.start, task.stop))
+        assert torch.equal(trace.started[task.index]["prompts"][task.index], before["prompts"][task.index - 1])
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+def test_the_loss_reaches_every_layer_of_gradnet(lab, adjoint):
+    call = lab.trace("uopp").updates_of(1)[0]
+    method = lab.untrained("uopp", ode_adjoint=adjoint, ode_steps=3).method
+    gradnet, features = method._gradnet({}), call.data.map(method.backbone.features).requires_grad_()
+    method.prototype_loss(gradnet, features, call.data.labels, call.message, call.phase.task).backward()
+    assert all(parameter.grad.any() for name, parameter in gradnet.named_parameters() if not name.endswith("bias"))
+    assert features.grad.any()
+
+
+def test_uploads_are_rectified_and_gradnet_stays_private(lab):
+    trace = lab.trace("uopp")
+    for call in trace.updates_of(1):
+        upload = call.update.message
+        assert upload.keys() == {"prompt", "key", "weight", "classes", "means", "variances"}
+        assert not torch.allclose(
+            upload["means"], trace.method._prototypes(upload["prompt"], call.data)["means"], atol=1e-4
+        )
+        assert group_of(call.update.private, "gradnet")["gate"] != trace.method.settings.gradnet_gate
+
+
+def test_the_solver_on_exponential_decay():
+    start = torch.tensor([1.0, -2.0], dtype=torch.float64)
+    torch.testing.assert_close(solve(lambda s, p: -p, start, 400), start * math.exp(-END_TIME), rtol=1e-4, atol=0)
+
+
+def test_the_factorised_first_layer_equals_the_plain_one():
+    estimator, a, b = Estimator(6, 8, 4), torch.randn(3, 6), torch.randn(5, 6)
+    x, y = torch.broadcast_tensors(a[:, None], b)
+    torch.testing.assert_close(estimator.first_layer(a, b), estimator.embed(torch.cat([x * y, x * x, y * y, x, y], 2)))
+
+
+def test_an_estimator_keeps_the_top_samples_and_normalises_them():
+    weights = Estimator(6, 8, 4)(torch.randn(3, 6), torch.randn(50, 6))
+    assert ((weights > 0).sum(1) == KEPT_SAMPLES).all()
+    torch.testing.assert_close(weights.sum(1), torch.ones(3, 4))
+
+
+def test_fusion_by_hand():
+    assert fuse(torch.tensor([0.0, 4.0]), torch.tensor([1.0, 3.0])).item() == pytest.approx(1.0, abs=1e-5)
+
+
+def gaussian_episode(width=8, ways=3):
+    """One shot of each class, and a query set around the mean of other clients' independent shots."""
+    population = 1.5 * torch.randn(ways, width)
+    own, others = population + torch.randn(ways, width), population + torch.randn(ways, width) / 5
+    small = torch.full((ways, width), 0.05)
+    return population, own, draw(own, small, 5), draw(others, small, 5).flatten(0, 1)
+
+
+def test_untrained_rectification_keeps_nearest_prototype_accuracy():
+    gradnet, gaps = GradNet(8, 3, 2, 8, gate=0.01), []
+    for _ in range(10):
+        population, own, support, query = gaussian_episode()
+        points, labels = draw(population, torch.ones(3, 8), 300), torch.arange(3)[:, None]
+        rectified = gradnet.rectify(own, torch.arange(3), support, query, 2)
+        plain, after = ((cosines(points, means).argmax(2) == labels).float().mean() for means in (own, rectified))
+        gaps.append(100 * (after - plain))
+    assert abs(sum(gaps) / len(gaps)) < 1
+
+
+def test_trained_rectification_moves_prototypes_towards_the_population():
+    """Trained here on the distance itself: this shows what the flow can learn, not what Eq. 10 teaches it."""
+    gradnet = GradNet(8, 3, 1, 8, gate=0.01)
+    optimiser = torch.optim.Adam(gradnet.parameters(), 0.01)
+
+    def errors():
+        population, own, support, query = gaussian_episode()
+        rectified = gradnet.rectify(own, torch.arange(3), support, query, 1)
+        return torch.stack([functional.mse_loss(means, population) for means in (own, rectified)])
+
+    for _ in range(150):
+        optimiser.zero_grad()
+        errors()[1].backward()
+        optimiser.step()
+    plain, rectified = torch.stack([errors() for _ in range(40)]).mean(0)
+    assert rectified < 0.9 * plain
+
+
+def test_eq_8_by_hand_with_a_class_that_one_client_lacks(lab):
+    def upload(weight, classes, means, variances):
+        tensors = {"weight": weight, "classes": classes, "means": means, "variances": variances}
+        return {name: torch.tensor(value) for name, value in tensors.items()}
+
+    state = {
+        "means": torch.full((3, 1), 9.0),
+        "variances": torch.full((3, 1), 9.0),
+        "known": torch.zeros(3, dtype=bool),
+    }
+    merged = merge_prototypes(
+        state, [upload(1.0, [0, 1], [[0.0], [5.0]], [[1.0], [2.0]]), upload(3.0, [0], [[4.0]], [[1.0]])]
+    )
+    # Class 0: mean (0 + 3 x 4) / 4 = 3; second moment (1 + 3 x 17) / 4 = 13, so variance 4.
+    assert merged["means"].flatten().tolist() == [3, 5, 9]
+    assert merged["variances"].flatten().tolist() == [4, 2, 9]
+    assert merged["known"].tolist() == [True, True, False]
+
+
+def test_clients_weigh_as_many_rounds_of_the_task_as_they_took_part_in(lab):
+    trace = lab.trace("uopp")
+    for task in trace.tasks:
+        clients = [call.data.client for call in trace.updates_of(task.index)]
+        weights = [call.update.message["weight"] for call in trace.updates_of(task.index)]
+        assert weights == [clients[: at + 1].count(client) for at, client in enumerate(clients)]
+    last = trace.aggregates[-1]
+    messages = [
+        message | {"weight": torch.tensor(w), "key": torch.full((64,), k)}
+        for message, w, k in zip(last.messages, (1.0, 3.0), (0.0, 8.0), strict=True)
+    ]
+    assert (trace.method.aggregate(last.before, messages, last.phase)["keys"][-1] == 6).all()
+
+
+@pytest.mark.parametrize(("static_prototypes", "learns"), [(True, True), (False, False)])
+def test_prototypes_teach_a_client_the_class_that_it_lacks(lab, static_prototypes, learns):
+    trace = lab.untrained("uopp", static_prototypes=static_prototypes, base_epochs=10, decay_over_rounds=False)
+    method, (first, train, *_) = trace.method, trace.method.phases(trace.tasks[0])
+    state = {name: tensor.detach() for name, tensor in method.initial_state().items()}
+    prototypes = method.client_update(method.broadcast(state, first), {}, trace.data([0, 1, 2, 3]), first).message
+    state = method.aggregate(state, [prototypes], first)
+    upload = method.client_update(method.broadcast(state, train), {}, trace.data([0, 1, 2]), train).message
+    answers = method.predict(method.aggregate(state, [upload], train), trace.data([3]).images(), trace.tasks[0]).argmax(
+        1
+    )
+    assert (answers == 3).float().mean() == float(learns)
+
+
+def test_ablation_a_leaves_earlier_classes_out_of_the_few_shot_loss(lab):
+    call = lab.trace("uopp").updates_of(1)[0]
+
+    def loss(static_prototypes, earlier):
+        method = lab.untrained("uopp", static_prototypes=static_prototypes).method
+        features = call.data.map(method.backbone.features)
+        torch.manual_seed(0)
+        return method.prototype_loss(
+            None, features, call.data.labels, call.message | {"earlier/means": earlier}, call.phase.task
+        )
+
+    earlier = call.message["earlier/means"]
+    assert loss(False, earlier) == loss(False, -earlier)
+    assert loss(True, earlier) != loss(True, -earlier)
+
+
+def test_ablation_b_uploads_plain_means(lab):
+    trace = lab.trace("uopp", rectify=False)
+    call = trace.updates_of(1)[0]
+    assert torch.equal(
+        call.update.message["means"], trace.method._prototypes(call.update.message["prompt"], call.data)["means"]
+    )
+    assert not group_of(call.update.private, "gradnet")
+
+
+def test_ablation_c_trains_alike_and_never_asks_the_linear_head(lab):
+    whole, trace = lab.trace("uopp"), lab.trace("uopp", linear_head=False)
+    state = trace.ended[-1]
+    assert not toy.changed(whole.ended[-1], state)
+    scores = [
+        trace.method.predict(one, trace.test_images(), trace.tasks[-1])
+        for one in (state, state | {"head.weight": -state["head.weight"]})
+    ]
+    assert torch.equal(*scores)
+
+
+def test_ablation_d_keeps_the_base_task_and_then_uses_only_the_linear_head(lab):
+    whole, trace = lab.trace("uopp"), lab.trace("uopp", prototype_head=False)
+    assert not toy.changed(whole.ended[0], trace.ended[0])
+    assert toy.changed(trace.started[2], trace.ended[2]) == {"prompts", "keys", "head.weight", "head.bias"}
+    assert len(trace.ended[2]["head.weight"]) == 8
+
+
+def test_the_released_copy_discards_each_rounds_prompt(lab):
+    trace = lab.trace("uopp", copy_every_round=True)
+    assert all(torch.equal(call.message["prompt"], trace.ended[0]["prompts"][0]) for call in trace.updates_of(1))
+
+
+def test_eq_7_and_the_released_evaluation(lab):
+    trace = lab.trace("uopp")
+    method, state, images, (_, second, latest) = trace.method, trace.ended[-1], trace.test_images(), trace.tasks
+    routes, answers = method.route(state, images, latest), method.predict(state, images, latest).argmax(1)
+    assert len(routes.unique()) > 1
+    assert (answers[routes == 0] < 4).all()
+    assert (method.route(state, images, latest, len(images)) == routes.mode().values).all()
+    batch = images[routes == latest.index]
+    assert method.predict_released(state, batch, latest, 128, second)[:, second.stop :].isneginf().all()
+    assert method.predict(state, batch, latest).isfinite().all()

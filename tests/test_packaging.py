@@ -1,0 +1,73 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import toy
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = {
+    "benchmarks/ffscil": "ffscil",
+    "benchmarks/experiments": "ffscil/experiments",
+    "methods": "ffscil/methods",
+    "datasets/loaders": "ffscil/datasets",
+}
+
+
+def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for folder in PACKAGES:
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    expected = {
+        f"{name}/{path.relative_to(source / folder)}"
+        for folder, name in PACKAGES.items()
+        for path in (source / folder).rglob("*.*")
+    }
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source],
+        check=True,
+        capture_output=True,
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert expected == {name for name in wheel.namelist() if name.startswith("ffscil/")}
+        wheel.extractall(site)
+    check = f"import ffscil.methods as m; assert m.__file__.startswith({str(site)!r}); import ffscil.__main__"
+    words = ["run", "--method", "fed-ncm", "--profile", "demo", *toy.flags(toy.NETWORKS)]
+    done = subprocess.run(
+        [sys.executable, "-c", check, *words],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(site)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / done.stdout.splitlines()[-1] / "record.json").is_file()
+
+
+def test_the_harness_imports_no_method_and_no_data_set():
+    for path in (ROOT / "benchmarks").rglob("*.py"):
+        assert not re.search(r"(from|import) ffscil\.(methods|datasets)\b", path.read_text()), path
+
+
+def test_make_passes_awkward_values_as_text(tmp_path):
+    (tool := tmp_path / "ffscil").write_text('#!/bin/sh\nprintf "%s\\n" "$@" >&2\n')
+    tool.chmod(0o755)
+    awkward = f"it's a $(shell touch {tmp_path}/ran) `touch {tmp_path}/ran`; dir"
+    words = [
+        "make",
+        "-o",
+        ".venv/installed",
+        "table1",
+        f"BIN={tmp_path}",
+        f"DATA={awkward}",
+        f"OUT={awkward}",
+        "SET=a=1 b=2",
+    ]
+    lines = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, check=True).stderr.splitlines()
+    assert {f"--data={awkward}", f"{awkward}/table1", "a=1", "b=2"} <= set(lines)
+    assert not (tmp_path / "ran").exists()
