@@ -1,0 +1,202 @@
+import csv
+import html
+import io
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+import tex
+import toy
+from ffscil import registry
+from ffscil.plan import portable
+from ffscil.protocol import metrics
+from ffscil.protocol.shape import Task
+from ffscil.reporting import formats, latex
+from ffscil.reporting.audit import build_audit
+from ffscil.reporting.document import Document
+from ffscil.reporting.figures import method_style
+from ffscil.reporting.published import published_rows
+from ffscil.reporting.report import build_report
+from ffscil.reporting.table import Block, Column, Number, Table
+from ffscil.runs.record import Score, Session
+from ffscil.sweeps.experiment import Experiment, Request, experiment_files, load_experiment
+
+needs_tex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+TOTAL = 10_000  # test images per class, so that counts can hold any printed percentage
+
+
+@pytest.fixture
+def fake(lab):
+    """A record of a plan whose accuracy in each session is given."""
+    template = lab.trace("fed-ncm").record
+
+    def record(plan, row, released=None, **changes):
+        def session(index):
+            figures = {"strict": row, "released": released or row, "task-given": row}
+            scores = {name: Score(correct=[round(100 * one[index])] * (index + 1), routed=None, novel_loss=1.0 if index else None) for name, one in figures.items()}
+            return Session(total=[TOTAL] * (index + 1), protocols=scores, by_batch_size={})
+
+        shape = replace(template.shape, class_names=["c"] * len(row), tasks=[Task(at, at, at + 1, 1) for at in range(len(row))])
+        own = {"method": plan.method.name, "label": plan.method.label, "profile": plan.profile, "dataset": plan.dataset, "variant": plan.variant}
+        measured = {"settings": portable(plan.flat), "sessions": [session(at) for at in range(len(row))], "shape": shape, "holdings": {0: {0: 3}}}
+        return template.model_copy(update=own | measured | changes)
+
+    return record
+
+
+def request(**outputs):
+    experiment = Experiment.model_validate({"outputs": [{"name": "t", "kind": "sessions"} | outputs]})
+    return Request("mine.toml", experiment, "laptop")
+
+
+def plan(method, seed=0, **overrides):
+    asked = replace(request(), overrides=overrides)
+    return asked.plan(asked.variants()[0], registry.find_method(method).info, seed)
+
+
+def rows_of(document, name="t_strict.csv"):
+    content = next(item.files[name] for item in document.items if name in item.files)
+    return {row["Method"]: row for row in csv.DictReader(io.StringIO(content.decode()))}
+
+
+def test_table_1a_from_its_printed_rows(fake):
+    names = {entry.info.label: name for name, entry in registry.built_in_methods().items()}
+    printed = [row for row in published_rows() if row.table == "1a"]
+    rows = rows_of(build_report(request(), [fake(plan(names[row.method]), row.sessions) for row in printed], {}))
+    assert [name for name in rows if rows[name]["Avg"] != "-"] == [row.method for row in printed]
+    assert list(rows["UOPP"])[:14] == ["Method", "Trainable", *"012345678", "Avg", "PD", "Gap"]
+    for row in printed:
+        ours = [float(rows[row.method][column]) for column in (*"012345678", "Avg", "PD", "Gap")]
+        assert ours == pytest.approx([*row.sessions, row.avg, row.pd, row.gap], abs=0.0101)
+
+
+def test_every_published_row_gives_its_printed_figures_but_for_the_known_slips():
+    def reference(row, shots):
+        return next(r for r in published_rows() if (r.table, r.dataset, r.shots, r.method) == (row.table, row.dataset, shots, "UOPP")).sessions
+
+    five_shot_gaps = 0
+    for row in published_rows():
+        rounding = 0.06 if row.table in ("A10", "A14") else 0.021  # these two round to one decimal on the way
+        averaged = slice(9) if row.table == "A6" else slice(None)
+        assert metrics.average(row.sessions[averaged]) == pytest.approx(row.avg, abs=rounding), row
+        assert metrics.performance_drop(row.sessions[:8] if row.table == "A12" else row.sessions) == pytest.approx(row.pd, abs=rounding), row
+        if metrics.gap(reference(row, row.shots)[averaged], row.sessions[averaged]) != pytest.approx(row.gap, abs=rounding):
+            assert row.table == "A10" and metrics.gap(reference(row, 5), row.sessions) == pytest.approx(row.gap, abs=rounding), row
+            five_shot_gaps += 1
+    assert five_shot_gaps == 5
+
+
+def test_intervals_by_hand_and_a_paired_gap(fake):
+    records = [fake(plan(name, seed), [figure + shift] * 2) for name, shift in (("uopp", 5), ("fed-ncm", 0)) for seed, figure in enumerate((50, 60, 70))]
+    document = build_report(request(), records, {})
+    row = rows_of(document, "t_strict_ci.csv")["Fed-NCM"]
+    assert [row[name] for name in ("Avg", "Avg ci95", "Gap", "Gap ci95")] == ["60.00", "24.84", "5.00", "0.00"]  # 4.303 x 10 / sqrt(3)
+    assert re.search("profile laptop; backbones: test_vit.*; strict protocol; 3 seeds", row["Setting"])
+    assert rb"\textbf{65.00}" in document.items[0].files["t_strict.tex"] and b"**65.00**" in document.items[0].files["t_strict.md"]
+
+
+def test_other_splits_profiles_presets_versions_and_data_are_never_mixed_in(fake):
+    wanted = fake(plan("uopp"), [50, 50], finished="2")
+    others = [
+        fake(plan("uopp", 1, **{"split.ways": 4}), [1, 1]),
+        fake(plan("uopp", 2), [1, 1], profile="demo"),
+        fake(plan("uopp", 3, **{"method.base_rate": 9.0}), [1, 1], variant={}),
+        fake(plan("uopp", 4), [1, 1], method_version=0),
+        fake(plan("uopp", 5), [1, 1], data_fingerprint="other", finished="1"),
+    ]
+    document = build_report(request(), [wanted, *others], {})
+    assert rows_of(document)["UOPP"]["Avg"] == "50.00" and "another copy" in " ".join(document.items[0].content.notes)
+    assert rows_of(build_report(request(), [wanted, *others], {"cifar100": "other"}))["UOPP"]["Avg"] == "1.00"
+
+
+def test_measured_and_published_figures_stand_apart(fake):
+    document = build_report(request(kind="published", published=["1a"]), [fake(plan("uopp"), [50, 40], [70, 60])], {})
+    row = rows_of(document, "t.csv")["UOPP"]
+    assert [row[f"{source} Avg"] for source in ("Published", "Measured, released", "Measured, strict")] == ["90.01", "65.00", "45.00"]
+    assert "not comparable" in document.items[0].content.notes[0]
+
+
+def test_the_audit_shows_the_change_in_rank(fake):
+    records = [fake(plan("uopp"), [50, 50], [80, 80]), fake(plan("fed-ncm"), [60, 60]), fake(plan("fed-ncm", shots=1), [9, 9])]
+    first, _, second, _ = (item.content for item in build_audit(records).items)
+    assert [formats.plain(cell) for cell in first.rows[1]] == ["UOPP", "50.00", "80.00", "50.00", "30.00", "-", "-", "2", "1", "1"]
+    assert len(second.rows) == 1
+
+
+def test_a_missing_run_is_a_dash_with_the_command_that_fills_it(lab, cli, tmp_path):
+    (experiment := tmp_path / "my study.toml").write_bytes('\ufeffabout = "caf\xe9"\r\n\r\nmethods = ["Fed_NCM", "teen"]\r\n'.encode())
+    common = [experiment, "--profile", "demo", "--dataset", "folder", "--data", lab.data, "--results", tmp_path / "r", *toy.flags(toy.SETTINGS)]
+    out = cli("report", *common, "--out", tmp_path)[1]
+    assert re.search(r"TEEN +None +- +-", out)
+    assert cli(*shlex.split(re.search("To fill them: ffscil (.*)", out)[1]))[0] == 0
+    code = "import sys; from ffscil.cli.main import main; main(); assert 'torch' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", code, "report", *map(str, common), "--out", tmp_path], capture_output=True, text=True, check=True)
+    assert re.search(r"TEEN +None +\d", done.stdout) and "To fill" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("methods = [", "as TOML"), ("method = []", "method is not a known key"), ('methods = ["uop"]', "Did you mean 'uopp'"),
+     ('[[outputs]]\nname = "a"\nkind = "sessions"\nvariants = ["defualt"]', "Did you mean 'default'"),
+     ('[[outputs]]\nname = "../a"\nkind = "sessions"', "outputs.0.name"), ("settings = { method = { rat = 1 } }", "method.rat")],
+)  # fmt: skip
+def test_mistakes_in_an_experiment_file(cli, tmp_path, text, cause):
+    (path := tmp_path / "mine.toml").write_text(text)
+    code, _, err = cli("sweep", path, "--profile", "demo", "--dry-run")
+    assert code == 2 and cause in err
+
+
+def test_experiments_share_their_runs():
+    commands = {name: {one.command for one in Request(name, load_experiment(name), "laptop").plans()} for name in experiment_files()}
+    assert all(commands["table1"] <= commands[name] for name in ("table1b", "table3", "costs", "shots", "heterogeneity"))
+    assert len(commands["table3"]) == 8 * len(commands["table1"]) and len(commands["ablation"]) == 8
+
+
+def test_each_method_has_its_own_colour_and_marker():
+    styles = [method_style(name) for name in registry.built_in_methods()]
+    assert len({style["color"] for style in styles}) == len({style["marker"] for style in styles}) == len(styles)
+
+
+AWKWARD = ["a_b & 50% <b>", "=1+1", "@x", "-2+3", "[1cm]*", r"\input{x} $^~#|`", "naïve 猫"]
+
+
+def awkward_table():
+    return Table([Column("Name"), Column(AWKWARD[0], (AWKWARD[5],))], [Block([[name, Number([-1.5])] for name in AWKWARD], AWKWARD[4])], AWKWARD, "t", AWKWARD[0], AWKWARD[5])
+
+
+def test_names_stay_text(tmp_path):
+    (document := Document(AWKWARD[0], AWKWARD[0])).add_table(table := awkward_table())
+    document.write(tmp_path)
+    rows = list(csv.reader(io.StringIO(formats.as_csv(table))))[1:]
+    assert [row[0] for row in rows[:4]] == ["a_b & 50% <b>", "'=1+1", "'@x", "'-2+3"] and rows[0][1] == "-1.50"
+    page = (tmp_path / "index.html").read_text()
+    assert html.escape(AWKWARD[0]) in page and AWKWARD[0] not in page and not re.search(r'(src|href)="(?!data:)', page)
+    assert r"a\_b \& 50\% \textless{}b\textgreater{}" in latex.as_latex(table) and r"\input" not in latex.as_latex(table)
+    assert r"a\_b \& 50% \<b\>" in formats.as_markdown(table)
+
+
+def test_awkward_methods_and_classes_from_run_to_report(cli, tmp_path):
+    data = toy.write_folders(tmp_path / "data", AWKWARD[:3], train=5, test=1)
+    common = ["table1", "--profile", "demo", "--dataset", "folder", "--data", data, "--results", tmp_path, *toy.flags(toy.NETWORKS)]
+    common += ["--plugin", toy.PLUGINS, "--methods"]
+    (experiment := tmp_path / "mine.toml").write_text(f"methods = {AWKWARD[:2]}\noutputs = [{{name = 't', kind = 'sessions'}}, {{name = 'f', kind = 'curves'}}]")
+    directory = cli("sweep", experiment, *common[1:-1])[1].splitlines()[-1]
+    assert cli("report", experiment, *common[1:-1], "--out", tmp_path / "out")[0] == 0
+    assert "\n'=1+1," in (tmp_path / "out/t_strict.csv").read_text() and ",'=1+1," in cli("export", "--results", tmp_path)[1]
+    assert cli("predict", directory, data / "test/=1+1/test0.png", "--plugin", toy.PLUGINS)[1].endswith(",'=1+1\n")
+
+
+@needs_tex
+def test_every_table_compiles_at_full_size(fake, tmp_path, monkeypatch):
+    monkeypatch.setattr(Document, "add_plot", lambda *_: None)
+    for name in experiment_files():
+        asked = Request(name, load_experiment(name), "laptop", seeds=[0, 1])
+        records = [fake(one, [99.99 - 9 * at - one.settings.seed for at in range(11)]) for one in asked.plans()[:-1]]
+        build_report(asked, records, {}).write(tmp_path / name)
+    (tmp_path / "awkward.tex").write_text(latex.as_latex(awkward_table()))
+    assert tex.compile_tables(sorted(tmp_path.rglob("*.tex")), tmp_path) == []
