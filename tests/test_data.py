@@ -35,7 +35,13 @@ def load(path, name="folder", **settings):
 def content(dataset):
     """Class names and pixels, as a run would see them."""
     return [
-        (name, [part.images.read(np.flatnonzero(part.labels == label)).tobytes() for part in (dataset.train, dataset.test)])
+        (
+            name,
+            [
+                part.images.read(np.flatnonzero(part.labels == label)).tobytes()
+                for part in (dataset.train, dataset.test)
+            ],
+        )
         for label, name in enumerate(dataset.class_names)
     ]
 
@@ -59,7 +65,16 @@ def shout(root):
 
 
 def litter(root):
-    for name in (".DS_Store", "train/ant/._train0.png", "train/ant/Thumbs.db", "__MACOSX/train/a.png", "train/.cache/a.png", "train/ant/notes.txt", "train/docs/a.txt", "README"):
+    for name in (
+        ".DS_Store",
+        "train/ant/._train0.png",
+        "train/ant/Thumbs.db",
+        "__MACOSX/train/a.png",
+        "train/.cache/a.png",
+        "train/ant/notes.txt",
+        "train/docs/a.txt",
+        "README",
+    ):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text("junk")
     (root / "train" / "empty").mkdir()
@@ -218,6 +233,7 @@ def test_manifests_equal_the_folders(clean, saved):
     [
         ("gone.png,ant,train", "line 23: there is no file gone.png"),
         ("test/ant/test0.png,ant,train", "stands earlier"),
+        ("test/ant/test0.png,ant\0,test", "control character"),
         ("test/ant/test0.png,,test", "the label is empty"),
         ("test/ant/test0.png,ant,later", "the split is 'later'"),
         ("test/ant/test0.png,ant,test,x", "more cells than headings"),
@@ -229,10 +245,33 @@ def test_mistakes_in_a_manifest(clean, row, cause):
         load(clean / "list.csv")
 
 
+@pytest.mark.parametrize("absolute", [False, True])
+def test_a_manifest_finds_files_however_accents_are_spelt(clean, absolute):
+    text = manifest_text(clean).replace("\nt", f"\n{clean}/t" if absolute else "\nt")
+    (clean / "list.csv").write_text(unicodedata.normalize("NFD", text), "utf-8")
+    assert content(load(clean / "list.csv")) == content(load(clean))
+
+
 def test_a_manifests_sites_are_the_clients_and_the_split_is_chosen_aloud(lab, cli, tmp_path):
-    rows = [f"{path},{path.parent.name},{path.parts[-3]},site {int(path.stem[-1]) % 3}" for path in lab.data.glob("*/*/*.png")]
+    rows = [
+        f"{path},{path.parent.name},{path.parts[-3]},site {int(path.stem[-1]) % 3}"
+        for path in lab.data.glob("*/*/*.png")
+    ]
     (manifest := tmp_path / "sites.csv").write_text("\n".join(["path,label,split,client", *rows]))
-    code, _, err = cli("run", "--method", "fed-ncm", "--profile", "demo", "--dataset", "folder", "--data", manifest, "--results", tmp_path, *toy.flags(toy.NETWORKS))
+    code, _, err = cli(
+        "run",
+        "--method",
+        "fed-ncm",
+        "--profile",
+        "demo",
+        "--dataset",
+        "folder",
+        "--data",
+        manifest,
+        "--results",
+        tmp_path,
+        *toy.flags(toy.NETWORKS),
+    )
     record = read_record(next(tmp_path.glob("fed-ncm*")))
     assert code == 0 and "5 base classes, then few-shot tasks of 2, 1 classes" in err
     assert record.clients == 3 and [record.holdings[site][0] for site in range(3)] == [3, 3, 2]
@@ -273,7 +312,11 @@ def server():
     def serve(module, body, monkeypatch):
         http.body = body
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(module, "ARCHIVE", Archive(module.ARCHIVE.name, f"http://127.0.0.1:{http.server_port}/", hashlib.md5(body).hexdigest()))
+        monkeypatch.setattr(
+            module,
+            "ARCHIVE",
+            Archive(module.ARCHIVE.name, f"http://127.0.0.1:{http.server_port}/", hashlib.md5(body).hexdigest()),
+        )
 
     http.serve = serve
     threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
@@ -296,7 +339,11 @@ def official_cifar(server, monkeypatch):
 def test_cifar_downloads_once_with_a_progress_bar(official_cifar, tmp_path, capsys):
     dataset = load(tmp_path, "cifar100")
     assert "100%" in capsys.readouterr().err
-    assert dataset.class_names == ["apple", "bed"] and dataset.train.images.read(np.array([4]))[0, 9, 9].tolist() == [4, 1, 2]
+    assert dataset.class_names == ["apple", "bed"] and dataset.train.images.read(np.array([4]))[0, 9, 9].tolist() == [
+        4,
+        1,
+        2,
+    ]
     assert content(load(tmp_path, "cifar100")) == content(dataset) and official_cifar.requests == 1
 
 
@@ -309,7 +356,8 @@ def test_a_bad_download_leaves_nothing(official_cifar, tmp_path, fault):
 
 
 def test_only_the_official_bytes_are_unpickled(official_cifar, tmp_path, monkeypatch):
-    tarfile.open(fileobj=io.BytesIO(official_cifar.body)).extractall(tmp_path, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(official_cifar.body)) as official:
+        official.extractall(tmp_path, filter="data")
     assert load(tmp_path, "cifar100").class_names == ["apple", "bed"]
     monkeypatch.setattr(pickle, "loads", None)
     (tmp_path / "cifar-100-python/meta").write_bytes(pickle.dumps({}))
@@ -350,7 +398,10 @@ def test_cub_from_its_archive(server, clean, tmp_path, monkeypatch):
         "image_class_labels": [int(name[:3]) for name in listed],
         "train_test_split": [int("train" in name) for name in listed],
     }
-    members = {f"{name}.txt": "\n".join(f"{at} {value}" for at, value in enumerate(values, 1)).encode() for name, values in columns.items()}
+    members = {
+        f"{name}.txt": "\n".join(f"{at} {value}" for at, value in enumerate(values, 1)).encode()
+        for name, values in columns.items()
+    }
     members |= {f"images/{name}": path.read_bytes() for name, path in zip(listed, paths, strict=True)}
     server.serve(cub200, tar_bytes({f"CUB_200_2011/{name}": data for name, data in members.items()}), monkeypatch)
     (empty := tmp_path / "empty").mkdir()
@@ -367,7 +418,11 @@ def test_miniimagenet_is_the_same_from_each_layout(tmp_path):
             name, split = f"{label}{place:08}.jpg", "test" if place == 2 else "train"
             tables[split].append(f"{name},{label}")
             image = toy.picture((99, 99, 99), random)
-            for path in (community / "images" / name, tmp_path / "b" / split / label / name, tmp_path / "c" / "train" / label / f"{label}_{number}.JPEG"):
+            for path in (
+                community / "images" / name,
+                tmp_path / "b" / split / label / name,
+                tmp_path / "c" / "train" / label / f"{label}_{number}.JPEG",
+            ):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 image.save(path)
     (tmp_path / "c" / "train" / "n00000001").mkdir()
@@ -386,4 +441,6 @@ def test_miniimagenet_is_the_same_from_each_layout(tmp_path):
 def test_the_digits_split_is_disjoint():
     digits = load_dataset("digits", None)
     assert (len(digits.train.labels), len(digits.test.labels)) == (1343, 454) and not digits.mirror
-    assert not {image.tobytes() for image in digits.train.images.pixels} & {image.tobytes() for image in digits.test.images.pixels}
+    assert not {image.tobytes() for image in digits.train.images.pixels} & {
+        image.tobytes() for image in digits.test.images.pixels
+    }

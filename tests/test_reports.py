@@ -38,12 +38,30 @@ def fake(lab):
     def record(plan, row, released=None, **changes):
         def session(index):
             figures = {"strict": row, "released": released or row, "task-given": row}
-            scores = {name: Score(correct=[round(100 * one[index])] * (index + 1), routed=None, novel_loss=1.0 if index else None) for name, one in figures.items()}
+            scores = {
+                name: Score(
+                    correct=[round(100 * one[index])] * (index + 1), routed=None, novel_loss=1.0 if index else None
+                )
+                for name, one in figures.items()
+            }
             return Session(total=[TOTAL] * (index + 1), protocols=scores, by_batch_size={})
 
-        shape = replace(template.shape, class_names=["c"] * len(row), tasks=[Task(at, at, at + 1, 1) for at in range(len(row))])
-        own = {"method": plan.method.name, "label": plan.method.label, "profile": plan.profile, "dataset": plan.dataset, "variant": plan.variant}
-        measured = {"settings": portable(plan.flat), "sessions": [session(at) for at in range(len(row))], "shape": shape, "holdings": {0: {0: 3}}}
+        shape = replace(
+            template.shape, class_names=["c"] * len(row), tasks=[Task(at, at, at + 1, 1) for at in range(len(row))]
+        )
+        own = {
+            "method": plan.method.name,
+            "label": plan.method.label,
+            "profile": plan.profile,
+            "dataset": plan.dataset,
+            "variant": plan.variant,
+        }
+        measured = {
+            "settings": portable(plan.flat),
+            "sessions": [session(at) for at in range(len(row))],
+            "shape": shape,
+            "holdings": {0: {0: 3}},
+        }
         return template.model_copy(update=own | measured | changes)
 
     return record
@@ -77,27 +95,49 @@ def test_table_1a_from_its_printed_rows(fake):
 
 def test_every_published_row_gives_its_printed_figures_but_for_the_known_slips():
     def reference(row, shots):
-        return next(r for r in published_rows() if (r.table, r.dataset, r.shots, r.method) == (row.table, row.dataset, shots, "UOPP")).sessions
+        return next(
+            r
+            for r in published_rows()
+            if (r.table, r.dataset, r.shots, r.method) == (row.table, row.dataset, shots, "UOPP")
+        ).sessions
 
     five_shot_gaps = 0
     for row in published_rows():
         rounding = 0.06 if row.table in ("A10", "A14") else 0.021  # these two round to one decimal on the way
         averaged = slice(9) if row.table == "A6" else slice(None)
         assert metrics.average(row.sessions[averaged]) == pytest.approx(row.avg, abs=rounding), row
-        assert metrics.performance_drop(row.sessions[:8] if row.table == "A12" else row.sessions) == pytest.approx(row.pd, abs=rounding), row
-        if metrics.gap(reference(row, row.shots)[averaged], row.sessions[averaged]) != pytest.approx(row.gap, abs=rounding):
-            assert row.table == "A10" and metrics.gap(reference(row, 5), row.sessions) == pytest.approx(row.gap, abs=rounding), row
+        assert metrics.performance_drop(row.sessions[:8] if row.table == "A12" else row.sessions) == pytest.approx(
+            row.pd, abs=rounding
+        ), row
+        if metrics.gap(reference(row, row.shots)[averaged], row.sessions[averaged]) != pytest.approx(
+            row.gap, abs=rounding
+        ):
+            assert row.table == "A10" and metrics.gap(reference(row, 5), row.sessions) == pytest.approx(
+                row.gap, abs=rounding
+            ), row
             five_shot_gaps += 1
     assert five_shot_gaps == 5
 
 
 def test_intervals_by_hand_and_a_paired_gap(fake):
-    records = [fake(plan(name, seed), [figure + shift] * 2) for name, shift in (("uopp", 5), ("fed-ncm", 0)) for seed, figure in enumerate((50, 60, 70))]
+    records = [
+        fake(plan(name, seed), [figure + shift] * 2)
+        for name, shift in (("uopp", 5), ("fed-ncm", 0))
+        for seed, figure in enumerate((50, 60, 70))
+    ]
     document = build_report(request(), records, {})
     row = rows_of(document, "t_strict_ci.csv")["Fed-NCM"]
-    assert [row[name] for name in ("Avg", "Avg ci95", "Gap", "Gap ci95")] == ["60.00", "24.84", "5.00", "0.00"]  # 4.303 x 10 / sqrt(3)
+    assert [row[name] for name in ("Avg", "Avg ci95", "Gap", "Gap ci95")] == [
+        "60.00",
+        "24.84",
+        "5.00",
+        "0.00",
+    ]  # 4.303 x 10 / sqrt(3)
     assert re.search("profile laptop; backbones: test_vit.*; strict protocol; 3 seeds", row["Setting"])
-    assert rb"\textbf{65.00}" in document.items[0].files["t_strict.tex"] and b"**65.00**" in document.items[0].files["t_strict.md"]
+    assert (
+        rb"\textbf{65.00}" in document.items[0].files["t_strict.tex"]
+        and b"**65.00**" in document.items[0].files["t_strict.md"]
+    )
 
 
 def test_other_splits_profiles_presets_versions_and_data_are_never_mixed_in(fake):
@@ -117,43 +157,95 @@ def test_other_splits_profiles_presets_versions_and_data_are_never_mixed_in(fake
 def test_measured_and_published_figures_stand_apart(fake):
     document = build_report(request(kind="published", published=["1a"]), [fake(plan("uopp"), [50, 40], [70, 60])], {})
     row = rows_of(document, "t.csv")["UOPP"]
-    assert [row[f"{source} Avg"] for source in ("Published", "Measured, released", "Measured, strict")] == ["90.01", "65.00", "45.00"]
+    assert [row[f"{source} Avg"] for source in ("Published", "Measured, released", "Measured, strict")] == [
+        "90.01",
+        "65.00",
+        "45.00",
+    ]
     assert "not comparable" in document.items[0].content.notes[0]
 
 
 def test_the_audit_shows_the_change_in_rank(fake):
-    records = [fake(plan("uopp"), [50, 50], [80, 80]), fake(plan("fed-ncm"), [60, 60]), fake(plan("fed-ncm", shots=1), [9, 9])]
+    records = [
+        fake(plan("uopp"), [50, 50], [80, 80]),
+        fake(plan("fed-ncm"), [60, 60]),
+        fake(plan("fed-ncm", shots=1), [9, 9]),
+    ]
     first, _, second, _ = (item.content for item in build_audit(records).items)
-    assert [formats.plain(cell) for cell in first.rows[1]] == ["UOPP", "50.00", "80.00", "50.00", "30.00", "-", "-", "2", "1", "1"]
+    assert [formats.plain(cell) for cell in first.rows[1]] == [
+        "UOPP",
+        "50.00",
+        "80.00",
+        "50.00",
+        "30.00",
+        "-",
+        "-",
+        "2",
+        "1",
+        "1",
+    ]
     assert len(second.rows) == 1
 
 
 def test_a_missing_run_is_a_dash_with_the_command_that_fills_it(lab, cli, tmp_path):
-    (experiment := tmp_path / "my study.toml").write_bytes('\ufeffabout = "caf\xe9"\r\n\r\nmethods = ["Fed_NCM", "teen"]\r\n'.encode())
-    common = [experiment, "--profile", "demo", "--dataset", "folder", "--data", lab.data, "--results", tmp_path / "r", *toy.flags(toy.SETTINGS)]
+    (experiment := tmp_path / "my study.toml").write_bytes(
+        '\ufeffabout = "caf\xe9"\r\n\r\nmethods = ["Fed_NCM", "teen"]\r\n'.encode()
+    )
+    common = lab.experiment(experiment, tmp_path / "r")
     out = cli("report", *common, "--out", tmp_path)[1]
     assert re.search(r"TEEN +None +- +-", out)
     assert cli(*shlex.split(re.search("To fill them: ffscil (.*)", out)[1]))[0] == 0
     code = "import sys; from ffscil.cli.main import main; main(); assert 'torch' not in sys.modules"
-    done = subprocess.run([sys.executable, "-c", code, "report", *map(str, common), "--out", tmp_path], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code, "report", *map(str, common), "--out", tmp_path],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     assert re.search(r"TEEN +None +\d", done.stdout) and "To fill" not in done.stdout
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("methods = [", "as TOML"), ("method = []", "method is not a known key"), ('methods = ["uop"]', "Did you mean 'uopp'"),
-     ('[[outputs]]\nname = "a"\nkind = "sessions"\nvariants = ["defualt"]', "Did you mean 'default'"),
-     ('[[outputs]]\nname = "../a"\nkind = "sessions"', "outputs.0.name"), ("settings = { method = { rat = 1 } }", "method.rat")],
-)  # fmt: skip
+    [
+        ("methods = [", "as TOML"),
+        ("", "is empty"),
+        ("method = []", "method is not a known key"),
+        ('methods = ["uop"]', "Did you mean 'uopp'"),
+        ('[[outputs]]\nname = "a"\nkind = "sessions"\nvariants = ["defualt"]', "Did you mean 'default'"),
+        ('[[outputs]]\nname = "../a"\nkind = "sessions"', "outputs.0.name"),
+        ("settings = { method = { rat = 1 } }", "method.rat"),
+    ],
+)
 def test_mistakes_in_an_experiment_file(cli, tmp_path, text, cause):
     (path := tmp_path / "mine.toml").write_text(text)
     code, _, err = cli("sweep", path, "--profile", "demo", "--dry-run")
     assert code == 2 and cause in err
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("top", ["", "My study\r\n\r\n", "# a = b\r\nMy study\r\n"])
+def test_experiment_files_as_people_save_them(tmp_path, encoding, top):
+    text = top + 'about\t=\t"caf\xe9 \\"1\\""\r\n\r\n[settings.backbone]\r\nweights = "models\\new\\vit.pt"\r\n'
+    (path := tmp_path / "mine.toml").write_bytes(text.encode(encoding))
+    assert load_experiment(str(path)) == Experiment(
+        about='caf\xe9 "1"', settings={"backbone": {"weights": "models/new/vit.pt"}}
+    )
+
+
+def test_an_experiment_without_the_asked_methods_is_no_mistake(cli, tmp_path):
+    words = ["ablation", "--profile", "demo", "--methods", "teen", "--results", tmp_path]
+    assert "has no run of teen" in cli("sweep", *words)[2] and cli("report", *words, "--out", tmp_path)[0] == 0
+
+
 def test_experiments_share_their_runs():
-    commands = {name: {one.command for one in Request(name, load_experiment(name), "laptop").plans()} for name in experiment_files()}
-    assert all(commands["table1"] <= commands[name] for name in ("table1b", "table3", "costs", "shots", "heterogeneity"))
+    commands = {
+        name: {one.command for one in Request(name, load_experiment(name), "laptop").plans()}
+        for name in experiment_files()
+    }
+    assert all(
+        commands["table1"] <= commands[name] for name in ("table1b", "table3", "costs", "shots", "heterogeneity")
+    )
     assert len(commands["table3"]) == 8 * len(commands["table1"]) and len(commands["ablation"]) == 8
 
 
@@ -166,7 +258,14 @@ AWKWARD = ["a_b & 50% <b>", "=1+1", "@x", "-2+3", "[1cm]*", r"\input{x} $^~#|`",
 
 
 def awkward_table():
-    return Table([Column("Name"), Column(AWKWARD[0], (AWKWARD[5],))], [Block([[name, Number([-1.5])] for name in AWKWARD], AWKWARD[4])], AWKWARD, "t", AWKWARD[0], AWKWARD[5])
+    return Table(
+        [Column("Name"), Column(AWKWARD[0], (AWKWARD[5],))],
+        [Block([[name, Number([-1.5])] for name in AWKWARD], AWKWARD[4])],
+        AWKWARD,
+        "t",
+        AWKWARD[0],
+        AWKWARD[5],
+    )
 
 
 def test_names_stay_text(tmp_path):
@@ -176,18 +275,36 @@ def test_names_stay_text(tmp_path):
     assert [row[0] for row in rows[:4]] == ["a_b & 50% <b>", "'=1+1", "'@x", "'-2+3"] and rows[0][1] == "-1.50"
     page = (tmp_path / "index.html").read_text()
     assert html.escape(AWKWARD[0]) in page and AWKWARD[0] not in page and not re.search(r'(src|href)="(?!data:)', page)
-    assert r"a\_b \& 50\% \textless{}b\textgreater{}" in latex.as_latex(table) and r"\input" not in latex.as_latex(table)
+    assert r"a\_b \& 50\% \textless{}b\textgreater{}" in latex.as_latex(table) and r"\input" not in latex.as_latex(
+        table
+    )
     assert r"a\_b \& 50% \<b\>" in formats.as_markdown(table)
 
 
 def test_awkward_methods_and_classes_from_run_to_report(cli, tmp_path):
     data = toy.write_folders(tmp_path / "data", AWKWARD[:3], train=5, test=1)
-    common = ["table1", "--profile", "demo", "--dataset", "folder", "--data", data, "--results", tmp_path, *toy.flags(toy.NETWORKS)]
+    common = [
+        "table1",
+        "--profile",
+        "demo",
+        "--dataset",
+        "folder",
+        "--data",
+        data,
+        "--results",
+        tmp_path,
+        *toy.flags(toy.NETWORKS),
+    ]
     common += ["--plugin", toy.PLUGINS, "--methods"]
-    (experiment := tmp_path / "mine.toml").write_text(f"methods = {AWKWARD[:2]}\noutputs = [{{name = 't', kind = 'sessions'}}, {{name = 'f', kind = 'curves'}}]")
+    (experiment := tmp_path / "mine.toml").write_text(
+        f"methods = {AWKWARD[:2]}\noutputs = [{{name = 't', kind = 'sessions'}}, {{name = 'f', kind = 'curves'}}]"
+    )
     directory = cli("sweep", experiment, *common[1:-1])[1].splitlines()[-1]
     assert cli("report", experiment, *common[1:-1], "--out", tmp_path / "out")[0] == 0
-    assert "\n'=1+1," in (tmp_path / "out/t_strict.csv").read_text() and ",'=1+1," in cli("export", "--results", tmp_path)[1]
+    assert (
+        "\n'=1+1," in (tmp_path / "out/t_strict.csv").read_text()
+        and ",'=1+1," in cli("export", "--results", tmp_path)[1]
+    )
     assert cli("predict", directory, data / "test/=1+1/test0.png", "--plugin", toy.PLUGINS)[1].endswith(",'=1+1\n")
 
 

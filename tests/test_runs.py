@@ -31,22 +31,6 @@ def process(*words):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def sweep_words(lab, results, *more):
-    return [
-        "table1",
-        "--profile",
-        "demo",
-        "--dataset",
-        "folder",
-        "--data",
-        lab.data,
-        "--results",
-        results,
-        *toy.flags(toy.SETTINGS),
-        *more,
-    ]
-
-
 def test_a_finished_run_is_not_repeated_and_its_record_is_portable(lab, cli, tmp_path):
     code, out, err = cli(*lab.command("fed-ncm", tmp_path))
     directory = Path(out.splitlines()[-1])
@@ -141,7 +125,7 @@ def test_a_damaged_record_is_named_and_can_be_rebuilt(lab, cli, tmp_path, damage
     for words in (
         lab.command("fed-ncm", tmp_path),
         ["export", "--results", tmp_path],
-        ["report", *sweep_words(lab, tmp_path)],
+        ["report", *lab.experiment("table1", tmp_path)],
         ["predict", directory, path],
     ):
         code, _, err = cli(*words)
@@ -220,7 +204,7 @@ def test_a_sweep_puts_a_busy_run_last(lab, tmp_path):
 
 def test_a_sweep_goes_on_after_failures(lab, cli, tmp_path):
     code, out, err = cli(
-        "sweep", *sweep_words(lab, tmp_path, "--plugin", toy.PLUGINS, "--methods", "crashing,diverging,fed-ncm")
+        "sweep", *lab.experiment("table1", tmp_path, "--plugin", toy.PLUGINS, "--methods", "crashing,diverging,fed-ncm")
     )
     assert code == 1 and len(out.splitlines()) == 1
     assert "FAILED crashing" in err and "FAILED diverging" in err and "1 of 3 runs finished" in err
@@ -229,13 +213,15 @@ def test_a_sweep_goes_on_after_failures(lab, cli, tmp_path):
 
 def test_a_sweep_checks_every_run_first(lab, cli, tmp_path):
     for setting in ("method.prompt_blocks=7", "method.nonesuch=1"):
-        assert cli("sweep", *sweep_words(lab, tmp_path, "--methods", "fed-ncm,uopp", "--set", setting))[0] == 2
+        assert cli("sweep", *lab.experiment("table1", tmp_path, "--methods", "fed-ncm,uopp", "--set", setting))[0] == 2
     assert ffscil.load_results(tmp_path).empty
 
 
 def test_a_dry_run_lists_what_is_done_and_trains_nothing(lab, cli, tmp_path):
     lab.prepare("fed-ncm", tmp_path).execute()
-    code, out, _ = cli("sweep", *sweep_words(lab, tmp_path, "--methods", "fed-ncm,uopp", "--seeds", "0,1", "--dry-run"))
+    code, out, _ = cli(
+        "sweep", *lab.experiment("table1", tmp_path, "--methods", "fed-ncm,uopp", "--seeds", "0,1", "--dry-run")
+    )
     assert code == 0 and [line.split()[0] for line in out.splitlines()[:4]] == ["done", "to", "to", "to"]
     assert re.search(r"4 runs: 1 done, 3 to do, an estimated \d+ (s|min)", out)
     assert len(list(tmp_path.glob("*/record.json"))) == 1
@@ -297,11 +283,11 @@ def test_the_documented_plugin_runs_and_reaches_the_table(lab, cli, tmp_path):
     (plugin := tmp_path / "probe.py").write_text(
         re.search(r"```python\n(.*?)```", (ROOT / "docs/adding-a-method.md").read_text(), re.S)[1]
     )
-    code, out, _ = cli("sweep", *sweep_words(lab, tmp_path, "--plugin", plugin, "--methods", "linear-probe"))
+    code, out, _ = cli("sweep", *lab.experiment("table1", tmp_path, "--plugin", plugin, "--methods", "linear-probe"))
     assert code == 0 and read_record(Path(out.strip())).row("strict")[0] > 70
     registry._plugins.clear()
     assert re.search(
-        r"linear-probe +Head +\d", cli("report", *sweep_words(lab, tmp_path, "--out", tmp_path / "out"))[1]
+        r"linear-probe +Head +\d", cli("report", *lab.experiment("table1", tmp_path, "--out", tmp_path / "out"))[1]
     )
 
 

@@ -35,7 +35,11 @@ def logged(folder):
     runs = []
     for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
         records = list(records_in(path))
-        rows = [{item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in r.history.item} for r in records if r.HasField("history")]
+        rows = [
+            {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in r.history.item}
+            for r in records
+            if r.HasField("history")
+        ]
         axes = {r.metric.glob_name or r.metric.name: r.metric.step_metric for r in records if r.HasField("metric")}
         runs.append((next(r.run for r in records if r.HasField("run")), rows, axes))
     return runs
@@ -69,7 +73,9 @@ def test_a_resumed_run_continues_its_wandb_run_with_the_records_figures(lab, cli
     assert first.run_id == second.run_id and second.job_type == "uopp" and 0 < len(early) < len(rows)
     assert [row["_step"] for row in rows] == list(range(len(rows)))
     assert {item.key: item.value_json for item in second.config.update}["federation/clients"] == "4"
-    assert [row["released/harmonic"] for row in rows if "released/harmonic" in row] == record.row("released", "harmonic")
+    assert [row["released/harmonic"] for row in rows if "released/harmonic" in row] == record.row(
+        "released", "harmonic"
+    )
     assert [row["session"] for row in rows if "strict/accuracy" in row] == [0, 1, 2]
     assert [row["round"] for row in rows if "loss/total" in row] == [1, 2, 3, 4, 5, 6, 7]
     assert (axes["loss/*"], axes["strict/*"]) == ("round", "session")

@@ -19,7 +19,9 @@ def compile_tables(paths, folder):
     assert paths
     body = "".join(path.read_text() + "\\clearpage\n" for path in paths)
     (folder / "tables.tex").write_text(PREAMBLE + body + r"\end{document}")
-    subprocess.run(["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "tables.tex"], cwd=folder, capture_output=True)
+    subprocess.run(
+        ["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "tables.tex"], cwd=folder, capture_output=True
+    )
     log = (folder / "tables.log").read_text(errors="replace")
     assert (folder / "tables.pdf").exists(), log[-900:]
     return re.findall(r"^(?:!|Overfull|.*Float too large).*", log, re.M)

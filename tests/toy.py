@@ -157,6 +157,10 @@ class Lab:
         common = ["--profile", "demo", "--dataset", "folder", "--data", self.data, "--results", results]
         return ["run", "--method", method, *common, *flags(settings_for(method, **changes))]
 
+    def experiment(self, name, results, *more):
+        common = ["--profile", "demo", "--dataset", "folder", "--data", self.data, "--results", results]
+        return [name, *common, *flags(SETTINGS), *more]
+
     def untrained(self, method, **changes):
         return Trace(*self.prepare(method, **changes).assemble())
 

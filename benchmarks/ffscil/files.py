@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import tempfile
 import tomllib
 import uuid
@@ -29,10 +30,19 @@ def package_dir(package: str) -> Path:
     return Path(import_module(package).__path__[0])
 
 
+def _as_meant(text: str) -> str:
+    """TOML as people type it: a title may stand on top, and a lone backslash is a Windows path's and no escape."""
+    text = re.sub(
+        r"\A(?:(?:[ \t]*#.*|[^=\[\n]*)\n)+(?=.*[=\[])",
+        lambda title: "\n" * title[0].count("\n"),
+        re.sub(r"\r\n?", "\n", text),
+    )
+    return re.sub(r'\\[\\"\n]|\\u[0-9a-fA-F]{4}|(\\)', lambda found: "/" if found[1] else found[0], text)
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
-        return tomllib.loads(decode_text(raw).replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(_as_meant(decode_text(path.read_bytes())))
     except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
         raise UserError(f"Cannot read {path} as TOML: {error}. Correct the file and try again.") from error
 

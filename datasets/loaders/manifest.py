@@ -81,7 +81,7 @@ def read_manifest(manifest: Path) -> list[ImageFile]:
         """As Windows and macOS would find it: with backslashes, in any letter case."""
         path = os.path.join(manifest.parent, os.path.expanduser(entry.replace("\\", "/")))
         if not os.path.isfile(path):
-            path = str(manifest.parent)
+            path = Path(path).anchor if os.path.isabs(entry.replace("\\", "/")) else str(manifest.parent)
             for part in entry.replace("\\", "/").split("/"):
                 path = os.path.join(path, names_in(path).get(_folded(part), part))
         return os.path.normpath(path) if os.path.isfile(path) else None
@@ -93,6 +93,8 @@ def read_manifest(manifest: Path) -> list[ImageFile]:
         needed = ["path", "label", *["client"] * ("client" in row and split in (TRAIN, None))]
         if empty := [column for column in needed if not row[column]]:
             problems.append(f"line {line}: the {empty[0]} is empty")
+        elif any(unicodedata.category(letter) == "Cc" for letter in row["label"] + row.get("client", "")):
+            problems.append(f"line {line}: the label or client holds a control character")
         elif "split" in row and split is None:
             problems.append(f"line {line}: the split is '{row['split']}', and not train, test or val")
         elif (path := located(row["path"])) is None:

@@ -72,6 +72,9 @@ def sweep(args: Namespace) -> int:
     if args.dry_run:
         _dry_run(plans, args.results)
         return 0
+    if not plans:
+        say(f"The experiment {request.name} has no run of {', '.join(args.methods)}.")
+        return 0
     from ffscil.sweeps import local
 
     tracker = Tracker(args.results, request.name) if args.wandb else None

@@ -12,7 +12,7 @@ from ffscil.plan import OPERATIONAL, describe, plan_run
 from ffscil.protocol import metrics
 from ffscil.protocol.metrics import PROTOCOLS, RELEASED, STRICT
 from ffscil.registry import built_in_methods
-from ffscil.reporting.collect import Entry, context, method_of, record_notes
+from ffscil.reporting.collect import Entry, context, method_of, record_notes, scale
 from ffscil.reporting.document import Document, Plot
 from ffscil.reporting.figures import LINE_STYLES, add_legend, draw_line, panels
 from ffscil.reporting.table import Block, Column, Number, Row, Table
@@ -132,7 +132,7 @@ def build_audit(records: Sequence[Record]) -> Document:
             "Accuracy against test batch size",
             context(entries, first.profile, RELEASED, changed),
             RELEASED,
-            first.profile,
+            scale(entries),
         )
         document.add_plot(plot, batch_size_figure, entries)
     return document

@@ -94,15 +94,23 @@ def collect(request: Request, records: Sequence[Record], fingerprints: dict[str,
     return entries, warnings
 
 
+def data_labels(entries: Sequence[Entry]) -> str:
+    labels = {entry.dataset: entry.dataset_label for entry in sorted(entries, key=lambda entry: bool(entry.records))}
+    return ", ".join(labels.values())
+
+
+def scale(entries: Sequence[Entry]) -> str:
+    return f"{data_labels(entries)}, profile {entries[0].plan.profile}"
+
+
 def context(entries: Sequence[Entry], profile: str, protocol: str | None, overrides: dict[str, object]) -> str:
     """What every caption says: data, profile, backbones, protocol and seeds."""
     records = [record for entry in entries for record in entry.records.values()]
-    labels = {entry.dataset: entry.dataset_label for entry in sorted(entries, key=lambda entry: bool(entry.records))}
     shots = {record.settings["shots"] for record in records}
     counts = sorted({len(entry.records) for entry in entries if entry.records}) or [0]
     seeds = f"{counts[0]} to {counts[-1]} seeds" if len(counts) > 1 else f"{counts[0]} seed{'s' * (counts[0] != 1)}"
     parts = [
-        ", ".join(labels.values()) + (f", {min(shots)}-shot" if len(shots) == 1 else ""),
+        data_labels(entries) + (f", {min(shots)}-shot" if len(shots) == 1 else ""),
         f"profile {profile}" + (f" with {describe(overrides)}" if overrides else ""),
         "backbones: " + (" and ".join(sorted({record.backbone for record in records})) or "none run"),
         f"{protocol} protocol" if protocol else "the same under every protocol",

@@ -77,7 +77,7 @@ def costs_table(view: View) -> Table:
     ]
 
     def figure(entry: Entry, base: bool, measure: Callable[[Traffic, str], float], field: str) -> Number:
-        return measured(entry, lambda record: measure(Traffic.of(record, base), field), 3)
+        return measured(entry, lambda record: measure(Traffic.of(record, base), field), 4)
 
     columns = [Column("Method"), *(Column(phase, (name,), -1) for name, _, _ in figures for phase in PHASES)]
     columns += [Column("(min)", ("Time",), -1), Column("(GB)", ("Memory",), -1)]

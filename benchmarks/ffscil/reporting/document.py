@@ -27,7 +27,7 @@ class Plot:
     title: str
     context: str
     protocol: str | None
-    profile: str
+    scale: str  # the data and the profile
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Document:
             figure = draw(source)
             # On the figure itself, since it may be pasted without its caption.
             figure.suptitle(
-                ", ".join(filter(None, [plot.protocol and f"{plot.protocol} protocol", f"profile {plot.profile}"])),
+                ", ".join(filter(None, [plot.protocol and f"{plot.protocol} protocol", plot.scale])),
                 color="0.35",
             )
             for suffix, metadata in (("pdf", {"CreationDate": None}), ("png", {})):

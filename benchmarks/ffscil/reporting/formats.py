@@ -5,6 +5,7 @@ import io
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import IO
 
 from tabulate import tabulate
@@ -79,10 +80,26 @@ def as_markdown(table: Table, intervals: bool = False) -> str:
     return "\n\n".join([_markdown_text(table.caption), grid, *map(_markdown_text, notes)]) + "\n"
 
 
+def _narrow_headings(table: Table) -> list[str]:
+    """Where groups are needed, each stands in a few short lines above its first column."""
+    headings = table.flat_headings()
+    if headings == [column.heading for column in table.columns]:
+        return headings
+    lines: list[list[str]] = []
+    for level in table.group_rows():
+        stacks = [
+            textwrap.wrap(text, 12, break_long_words=False)
+            for heading, span in level
+            for text in (heading, *[""] * (span - 1))
+        ]
+        lines += map(list, zip_longest(*stacks, fillvalue=""))
+    return ["\n".join(stack) for stack in zip(*lines, [column.heading for column in table.columns], strict=True)]
+
+
 def as_text(table: Table) -> str:
     grids = [
         f"{block.heading}\n" * bool(block.heading)
-        + _grid(table, [[plain(cell) for cell in row] for row in block.rows], table.flat_headings(), "simple")
+        + _grid(table, [[plain(cell) for cell in row] for row in block.rows], _narrow_headings(table), "simple")
         for block in table.blocks
     ]
     return (

@@ -102,9 +102,10 @@ def as_latex(table: Table, intervals: bool = False) -> str:
     )
     floats = _floats(table, LINES_PER_FLOAT // (2 if has_intervals else 1))
     label = re.sub(r"[^A-Za-z0-9]+", "-", table.name + "-ci" * intervals)
+    title = re.sub(r"^Tables? [^:]+: (.)", lambda found: found[1].upper(), table.title)  # LaTeX numbers it anew
     lines = []
     for number, blocks in enumerate(floats):
-        caption = _flowing(f"{table.title} (continued)." if number else table.caption)
+        caption = _flowing(f"{title} (continued)." if number else f"{title}. {table.context}")
         lines += [
             r"\begin{table}[tbp]",
             r"\sloppy",

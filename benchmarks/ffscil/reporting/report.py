@@ -9,7 +9,7 @@ from ffscil.plan import normalised, portable
 from ffscil.protocol.metrics import RELEASED, STRICT
 from ffscil.reporting import accuracy_tables, cost_tables, figures, published
 from ffscil.reporting.accuracy_tables import View
-from ffscil.reporting.collect import collect, context, missing_note, record_notes
+from ffscil.reporting.collect import collect, context, missing_note, record_notes, scale
 from ffscil.reporting.document import Document, Plot
 from ffscil.reporting.table import Table
 from ffscil.runs.record import Record
@@ -55,5 +55,5 @@ def build_report(request: Request, records: Sequence[Record], fingerprints: dict
                 table = replace(table, name=name, title=title, context=setting, protocol=protocol, notes=notes)
                 document.add_table(table, output.show)
             elif any(view.rows(entry) for entry in entries):
-                document.add_plot(Plot(name, title, setting, protocol, request.profile), FIGURES[output.kind], view)
+                document.add_plot(Plot(name, title, setting, protocol, scale(entries)), FIGURES[output.kind], view)
     return document

@@ -76,7 +76,9 @@ def load_experiment(name_or_path: str) -> Experiment:
         path = Path(name_or_path).expanduser()
     else:
         path = experiment_files()[match_name("experiment", name_or_path, experiment_files())]
-    return validated(Experiment, read_toml(path), what=f"experiment {path}")
+    if not (content := read_toml(path)):
+        raise UserError(f"The experiment {path} is empty. Give it at least an `about` line or a list of `methods`.")
+    return validated(Experiment, content, what=f"experiment {path}")
 
 
 @dataclass(frozen=True)
@@ -130,8 +132,8 @@ class Request:
 
     def check(self) -> None:
         methods = [method for variant in self.variants() for method in self.methods_of(variant)]
-        if not methods:
-            raise UserError(f"The experiment {self.name} has no run of {', '.join(self.methods)}. Change --methods.")
+        # The user's settings may be meant for another experiment's methods, as in `make all-tables`.
+        methods += [find_method(name).info for name in self.methods or method_names() if methods]
         given = normalised(self.experiment.settings) | normalised(self.overrides)
         for keys, among in [(given, methods), *((normalised(v.settings), self.methods_of(v)) for v in self.variants())]:
             known = flatten({"method": {key: None for method in among for key in method.defaults}})
