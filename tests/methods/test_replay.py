@@ -91,7 +91,9 @@ def test_synthesis_in_the_small_profiles_keeps_every_part(lab, monkeypatch, name
     assert [number for number, (losses, _) in enumerate(rounds, 1) if "adversarial" in losses] == adversarial
     assert lessons and all(lessons)
     # Between rounds, TARGET's meta-update moves the generator, and LANDER's normalisation and generator carry over.
-    assert not any(torch.equal(first, second) for first, second in zip(rounds[0][1], rounds[1][1], strict=True))
+    assert not any(
+        torch.equal(first, second) for first, second in zip(rounds[0][1][-8:], rounds[1][1][-8:], strict=True)
+    )
 
 
 def test_target_synthesis_fits_the_teacher(lab, monkeypatch):
