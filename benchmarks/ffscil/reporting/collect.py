@@ -53,7 +53,8 @@ def collect(request: Request, records: Sequence[Record], fingerprints: dict[str,
     """The entries, and warnings. Each data set contributes one copy: the one in `fingerprints`, or else the latest."""
     request.check()
     records = sorted(records, key=lambda record: record.finished)
-    strangers = {record.method: method_of(record) for record in records if record.method not in method_names()}
+    known, plainest_last = method_names(), sorted(records, key=lambda record: -len(record.variant))
+    strangers = {record.method: method_of(record) for record in plainest_last if record.method not in known}
     found = []
     for variant in request.variants():
         asked = request.methods_of(variant)

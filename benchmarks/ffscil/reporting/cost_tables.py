@@ -48,8 +48,8 @@ class Traffic:
         return sum(getattr(exchange, field) for exchange in self.exchanges) / self.client_rounds / 1e6
 
 
-def total_megabytes(record: Record) -> float:
-    return sum(exchange.bytes_up + exchange.bytes_down for exchange in record.exchanges) / 1e6
+def total_bytes(record: Record) -> int:
+    return sum(exchange.bytes_up + exchange.bytes_down for exchange in record.exchanges)
 
 
 def measured(entry: Entry | None, measure: Callable[[Record], float], digits: int = 2) -> Number:

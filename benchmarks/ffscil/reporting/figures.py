@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from ffscil.protocol import metrics
 from ffscil.registry import built_in_methods
 from ffscil.reporting.accuracy_tables import METRIC_NAMES, View, entry_name, first_session, variant_headings
 from ffscil.reporting.collect import Entry
-from ffscil.reporting.cost_tables import total_megabytes
+from ffscil.reporting.cost_tables import total_bytes
 
 COLUMN_WIDTH, TEXT_WIDTH = 3.3, 5.5  # inches
 STYLE: Any = {
@@ -59,7 +59,7 @@ def add_legend(figure: Figure) -> None:
     lines = {str(line.get_gid()): line for axes in figure.axes for line in axes.lines if line.get_gid()}
     if lines:
         across = 3 if figure.get_figwidth() < TEXT_WIDTH else 5
-        across = min(across, max(1, int(figure.get_figwidth() * 14 / (max(map(len, lines)) + 5))))
+        across = min(across, max(1, int(figure.get_figwidth() * 15 / (max(map(len, lines)) + 5))))
         figure.legend(
             lines.values(), lines.keys(), loc="outside lower center", ncols=across, frameon=False, columnspacing=1
         )
@@ -79,7 +79,7 @@ def curves(view: View) -> Figure:
         names = dict.fromkeys(entry.variant.group for entry in view.entries)
         groups = [[entry for entry in view.entries if entry.variant.group == name] for name in names]
     cells = [(metric, group) for group in groups for metric in view.output.metrics]
-    figure, all_axes = panels(len(cells), 2.2 if len(cells) == 1 else 1.8, legend_entries=len(groups[0]))
+    figure, all_axes = panels(len(cells), 2.2 if len(cells) == 1 else 2.0, legend_entries=len(groups[0]))
     for axes, (metric, group) in zip(all_axes, cells, strict=True):
         for position, entry in enumerate(group):
             if rows := list(view.rows(entry, metric).values()):
@@ -90,7 +90,10 @@ def curves(view: View) -> Figure:
                 )
         if len(groups) > 1:
             axes.set_title(group[0].variant.group if view.output.compare else "\n".join(variant_headings(group)))
-        axes.set(xlabel="Session", ylabel=METRIC_NAMES[metric] + " (%)" * (metric != "novel_loss"))
+        axes.set(
+            xlabel="Session",
+            ylabel=METRIC_NAMES[metric].replace("mean accuracy", "mean") + " (%)" * (metric != "novel_loss"),
+        )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     add_legend(figure)
     return figure
@@ -121,12 +124,13 @@ def accuracy_against_bytes(view: View) -> Figure:
     figure, (axes,) = panels(1, 2.2, legend_entries=len(view.entries))
     for entry in view.entries:
         if view.rows(entry):
-            sent = fmean(entry.by_seed(total_megabytes).values())
+            sent = fmean(entry.by_seed(total_bytes).values())
             draw_line(axes, [sent], [_mean_average(view, entry)], entry.method.label, entry.method.name, "")
             axes.lines[-1].set_markersize(5)
-    axes.set(xscale="log", xlabel="All traffic of a run, up and down (MB)", ylabel="Avg (%)")
-    axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
-    axes.xaxis.set_minor_formatter(lambda value, _: "")
+    axes.set(xscale="log", xlabel="All traffic of a run, up and down", ylabel="Avg (%)")
+    axes.xaxis.set_major_locator(LogLocator(numticks=6))
+    axes.xaxis.set_major_formatter(EngFormatter("B"))
+    axes.minorticks_off()
     low, high = axes.get_xlim()
     axes.set_xlim(10 ** math.floor(math.log10(low)), 10 ** math.ceil(math.log10(high)))
     add_legend(figure)

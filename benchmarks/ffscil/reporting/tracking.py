@@ -87,7 +87,13 @@ class Tracker:
                     job_type=job_type,
                     config=config | {"experiment": self.experiment},
                     dir=os.environ.get("WANDB_DIR") or self.results,
-                    settings=wandb.Settings(init_timeout=TIMEOUT_SECONDS, console="off", silent=True),
+                    settings=wandb.Settings(
+                        init_timeout=TIMEOUT_SECONDS,
+                        finish_timeout=6 * TIMEOUT_SECONDS,
+                        finish_timeout_raises=True,
+                        console="off",
+                        silent=True,
+                    ),
                 )
         code = 1
         try:

@@ -12,7 +12,7 @@ from ffscil.errors import UserError, match_name, unknown
 from ffscil.files import package_dir, read_toml
 from ffscil.plan import RunPlan, default_settings, describe, normalised, plan_run
 from ffscil.registry import MethodInfo, find_dataset, find_method, find_profile, method_names
-from ffscil.settings import Natural, Section, flatten, validated
+from ffscil.settings import Natural, Section, validated
 
 
 class Variant(Section):
@@ -131,13 +131,15 @@ class Request:
         return plan_run(method, self.profile, dataset, own | {"seed": seed})
 
     def check(self) -> None:
-        methods = [method for variant in self.variants() for method in self.methods_of(variant)]
-        # The user's settings may be meant for another experiment's methods, as in `make all-tables`.
-        methods += [find_method(name).info for name in self.methods or method_names() if methods]
-        given = normalised(self.experiment.settings) | normalised(self.overrides)
-        for keys, among in [(given, methods), *((normalised(v.settings), self.methods_of(v)) for v in self.variants())]:
-            known = flatten({"method": {key: None for method in among for key in method.defaults}})
-            for key in (key for key in keys if among and key.startswith("method.") and key not in known):
+        """A setting under `method.` must be some method's. It may be meant for another experiment, as in all-tables."""
+        names = [*(self.methods or method_names()), *(name for variant in self.variants() for name in variant.methods)]
+        known = {f"method.{key}" for name in names for key in find_method(name).info.defaults}
+        stated = normalised(self.overrides)
+        if not self.methods:  # else the experiment's own settings may be for methods that are left out
+            for settings in (self.experiment.settings, *(variant.settings for variant in self.variants())):
+                stated |= normalised(settings)
+        for key in stated:
+            if key.startswith("method.") and key not in known:
                 raise unknown("setting", key, known)
 
     def plans(self) -> list[RunPlan]:
