@@ -5,7 +5,7 @@ EXPERIMENTS := table1 table1b table3 ablation costs shots standalone heterogenei
 BIN := .venv/bin
 
 # Values reach the shell quoted and unexpanded, so a path may hold any character.
-unexport DATA DATASET METHODS SEEDS SET RESULTS OUT
+unexport DATA DATASET METHODS SEEDS SET RESULTS OUT RAY
 quote = '$(subst ','\'',$(1))'
 option = $(if $(value $(2)),$(1)=$(call quote,$(value $(2))))
 OPTIONS = --profile $(call quote,$(PROFILE)) $(call option,--data,DATA) $(call option,--dataset,DATASET) \
@@ -20,7 +20,7 @@ help:
 	@echo "make demo          install, and print Table 1 on the bundled digits"
 	@echo "make table1        Table 1(a); likewise: $(filter-out table1,$(EXPERIMENTS))"
 	@echo "make all-tables    all of those, and the audit"
-	@echo "    with PROFILE= METHODS= SEEDS= DATA= DATASET= SET= RESULTS= OUT= WANDB=1"
+	@echo "    with PROFILE= METHODS= SEEDS= DATA= DATASET= SET= RESULTS= OUT= RAY= WANDB=1"
 	@echo "make test          the tests that need no network; make test-hub: those with pretrained weights"
 	@echo "make lint          ruff and mypy"
 
@@ -36,7 +36,7 @@ demo: table1
 
 # The runs that finished are reported even if another failed (exit code 1), but not after a mistake in the command (2).
 $(EXPERIMENTS): .venv/installed
-	@$(BIN)/ffscil sweep $@ $(OPTIONS) >/dev/null; code=$$?; \
+	@$(BIN)/ffscil sweep $@ $(OPTIONS) $(call option,--ray,RAY) >/dev/null; code=$$?; \
 	if [ $$code -le 1 ]; then $(BIN)/ffscil report $@ $(OPTIONS) --out $(call quote,$(FOLDER)/$@) || code=$$?; fi; \
 	exit $$code
 

@@ -11,6 +11,7 @@ from ffscil import registry
 def isolated(tmp_path_factory):
     """No test touches the user's cache or data, and only those marked `hub` may use the network."""
     os.environ["FFSCIL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["FFSCIL_FEATURE_CACHE_MB"] = "0"  # or tests that compute a thing twice would compare it with itself
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     os.environ["OMP_NUM_THREADS"] = "1"
     for name in ("FFSCIL_DATA", "WANDB"):

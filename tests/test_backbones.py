@@ -6,9 +6,10 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from ffscil.backbones.blocks import attend
 from ffscil.backbones.loading import CPU, load_backbone
 from ffscil.backbones.text import embed_texts
-from ffscil.backbones.vit import PromptedViT, Slots, _attend
+from ffscil.backbones.vit import PromptedViT, Slots
 from ffscil.devices import Compute, choose_compute
 from ffscil.errors import UserError
 from ffscil.settings import BackboneSettings
@@ -49,7 +50,9 @@ def test_prefixes_join_after_the_projections(tiny):
     query, key, value = attention.qkv(x[0]).chunk(3, 1)
     key, value = torch.cat([prefix[0, 0], key]), torch.cat([prefix[0, 1], value])
     heads = [(query[:, h] @ key[:, h].T / 32**0.5).softmax(1) @ value[:, h] for h in (slice(32), slice(32, 64))]
-    torch.testing.assert_close(_attend(attention, x, slice(None), prefix, None)[0], attention.proj(torch.cat(heads, 1)))
+    torch.testing.assert_close(
+        attend(attention, x, attention.qkv(x), slice(None), prefix, None)[0], torch.cat(heads, 1)
+    )
 
 
 def test_lora_equals_a_change_of_the_query_and_value_weights(tiny):

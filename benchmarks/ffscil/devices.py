@@ -1,8 +1,10 @@
 """The device and precision that a run computes in."""
 
+import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -13,6 +15,7 @@ from ffscil.errors import UserError
 class Compute:
     device: torch.device
     dtype: torch.dtype  # of backbone passes; everything else is fp32
+    plain: bool = False  # every optimisation of the backbone off: the baseline of `ffscil bench`
 
     @contextmanager
     def step(self, seed: int) -> Iterator[None]:
@@ -31,7 +34,7 @@ def choose_compute(device: str, precision: str) -> Compute:
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
         torch.backends.cudnn.deterministic = True  # resuming must not change figures
-    bf16 = precision == "bf16" or (precision == "auto" and _has_bf16(chosen))
+    bf16 = precision == "bf16" or (precision == "auto" and has_bf16(chosen))
     return Compute(chosen, torch.bfloat16 if bf16 else torch.float32)
 
 
@@ -46,8 +49,20 @@ def _choose_device(name: str) -> torch.device:
     return torch.device(wanted)
 
 
-def _has_bf16(device: torch.device) -> bool:
+def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     probe = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
     return device.type == "cpu" and probe is not None and probe()
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor()
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

@@ -65,6 +65,7 @@ class Profile:
     datasets: dict[str, dict[str, Any]] = field(default_factory=dict)
     tuning: dict[str, Any] = field(default_factory=dict)  # settings that `tune` changes, to make trials cheaper
     stand_in: bool = False  # whether experiments use `dataset` in place of those that they name
+    gigabytes_per_run: float = 3.0  # what a run asks of Ray
 
 
 _plugins: dict[str, MethodEntry] = {}
@@ -117,6 +118,10 @@ def _register(method: type[Method], name: str) -> None:
     defaults = {key: spec.get_default() for key, spec in fields.items() if not spec.is_required()}
     info = replace(method.info, name=name, label=method.info.label or name, defaults=defaults | method.info.defaults)
     _plugins[name] = MethodEntry(info, lambda: method)
+
+
+def plugin_files() -> list[Path]:
+    return sorted(_plugin_files)
 
 
 def load_plugins(files: Iterable[str | Path]) -> None:

@@ -42,6 +42,7 @@ class FunctionalCNN:
         self.width: int = getattr(model, "head_hidden_size", model.num_features)
         self.memo = FeatureMemo(compute.device)
         self.mean, self.std = (torch.tensor(v, device=compute.device).view(3, 1, 1) for v in (mean, std))
+        self.signature = f"{model}{size}{list(mean)}{list(std)}"  # the weights are in each feature's key
         self._names = list(model.state_dict())
         self._redraw = redraw
         self._frozen_statistics = settings.cnn_statistics == "frozen"

@@ -13,15 +13,18 @@ from timm.models.vision_transformer import Block, VisionTransformer, checkpoint_
 from torch import nn
 
 from ffscil.backbones.cnn import FunctionalCNN
+from ffscil.backbones.store import FeatureStore
 from ffscil.backbones.vit import PromptedViT
 from ffscil.backbones.weights import hub_file, missing_weights, read_weights, vit_architecture
-from ffscil.devices import Compute
+from ffscil.devices import Compute, device_name, processor_name
 from ffscil.errors import UserError
+from ffscil.files import hash_json
 from ffscil.plan import is_local_path, portable
 from ffscil.settings import BackboneSettings
 from ffscil.tensors import Tensors
 
 PRETRAINED, RANDOM = "pretrained", "random"
+FEATURES_VERSION = 1  # raise it when a change to a backbone or its preprocessing alters any bit of a feature
 CPU = Compute(torch.device("cpu"), torch.float32)
 # So that these two need no download when their weights come from a file.
 ARCHITECTURES = {
@@ -41,7 +44,19 @@ def load_backbone(
         else:
             backbone = _cnn(settings, settings.cnn_size or image_side, compute, contents)
     backbone.memo.clear()  # these belong to another run's prompts or weights
+    keep_on_disk(backbone, compute)
     return backbone
+
+
+def keep_on_disk(backbone: PromptedViT | FunctionalCNN, compute: Compute, folder: Path | None = None) -> None:
+    """Kernels round differently with other hardware, versions and threads, so those share no features."""
+    software = [FEATURES_VERSION, torch.__version__, timm.__version__, torch.get_num_threads()]
+    hardware = [processor_name(), torch.backends.cpu.get_cpu_capability(), device_name(compute.device)]
+    signature = hash_json([backbone.signature, str(compute.dtype), software, hardware])
+    # Apart, so that features under short-lived prompts and weights never push out the queries.
+    backbone.memo.store = FeatureStore("adapted", signature, folder)
+    if isinstance(backbone, PromptedViT):
+        backbone.query_memo.store = FeatureStore("frozen", signature, folder)
 
 
 @dataclass(frozen=True)

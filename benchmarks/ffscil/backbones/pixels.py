@@ -1,5 +1,8 @@
 """From stored images to a network's input."""
 
+from functools import lru_cache
+
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,3 +16,18 @@ def resized(images: Tensor, side: int, mode: str = "bilinear") -> Tensor:
     if images.shape[-2:] == (side, side):
         return images
     return functional.interpolate(images, (side, side), mode=mode, antialias=images.shape[-1] > side)
+
+
+@lru_cache(maxsize=8)
+def _bicubic_matrix(before: int, after: int, device: torch.device) -> Tensor:
+    identity = torch.eye(before, device="cpu")[None, None]
+    return functional.interpolate(identity, (after, before), mode="bicubic", antialias=before > after)[0, 0].to(device)
+
+
+def bicubic_by_products(images: Tensor, side: int) -> Tensor:
+    """`resized` for square images, as two matrix products, which take a fraction of the time."""
+    height, width = images.shape[-2:]
+    if height != width or width == side:
+        return resized(images, side, "bicubic")
+    matrix = _bicubic_matrix(width, side, images.device)
+    return matrix @ (images @ matrix.T)

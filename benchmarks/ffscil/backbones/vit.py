@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ffscil.backbones.memo import FeatureMemo
-from ffscil.backbones.pixels import resized, unit_range
+from ffscil.backbones.blocks import PlainBlock, TunedBlock
+from ffscil.backbones.memo import FeatureMemo, LastBatch
+from ffscil.backbones.pixels import bicubic_by_products, resized, unit_range
 from ffscil.devices import Compute
 from ffscil.errors import UserError
 from ffscil.tensors import digest, row_digests
@@ -54,15 +54,22 @@ class PromptedViT:
         self, model: Any, size: int, mean: Sequence[float], std: Sequence[float], description: str, compute: Compute
     ) -> None:
         self.weights_hash = digest(model.state_dict())
-        self.model = model.eval().requires_grad_(False).to(compute.device, compute.dtype)
+        model.eval().requires_grad_(False)
+        self._blocks: list[PlainBlock | TunedBlock] = [
+            TunedBlock(block, compute) if TunedBlock.fits(block, compute) else PlainBlock(block)
+            for block in model.blocks
+        ]
+        self.model = model.to(compute.device, compute.dtype)
         self.model.norm.float()  # features are rounded no further than the blocks' output
         self.size = size
         self.description = description
         self.width: int = model.embed_dim
         self.depth = len(model.blocks)
-        self.memo = FeatureMemo(compute.device)
-        self.query_memo = FeatureMemo(compute.device)  # the same for every method, so it outlives a run
-        self._dtype = compute.dtype
+        memo = LastBatch if compute.plain else FeatureMemo
+        self.memo = memo(compute.device)
+        self.query_memo = memo(compute.device)  # the same for every method, so it outlives a run
+        self.signature = f"{model}{model.global_pool}{self.weights_hash}{size}{list(mean)}{list(std)}"
+        self._dtype, self._plain = compute.dtype, compute.plain
         self._mean, self._std = (torch.tensor(v, device=compute.device).view(3, 1, 1) for v in (mean, std))
 
     def require_blocks(self, count: int) -> None:
@@ -73,7 +80,9 @@ class PromptedViT:
             )
 
     def preprocess(self, images: Tensor) -> Tensor:
-        return (resized(unit_range(images), self.size, "bicubic").clamp(0, 1) - self._mean) / self._std
+        images = unit_range(images)
+        images = resized(images, self.size, "bicubic") if self._plain else bicubic_by_products(images, self.size)
+        return (images.clamp(0, 1) - self._mean) / self._std
 
     def features(self, images: Tensor, slots: Slots = EMPTY) -> Tensor:
         """Remembered features, without gradient. With no slots these are the queries q(x)."""
@@ -93,40 +102,12 @@ class PromptedViT:
             x = torch.cat([x[:, :first], tokens, x[:, first:]], 1)
             outputs = slice(first, first + tokens.shape[1])
 
-        for index, block in enumerate(model.blocks):
-            wanted = outputs if index == self.depth - 1 else slice(None)  # nothing reads the last block's other tokens
-            attended = _attend(block.attn, block.norm1(x), wanted, slots.prefixes.get(index), slots.lora.get(index))
-            x = x[:, wanted] + block.ls1(attended)
-            x = x + block.ls2(block.mlp(block.norm2(x)))
-        x = model.norm(x.float())
+        for index, block in enumerate(self._blocks):
+            is_cut = index == self.depth - 1 and not self._plain  # nothing reads the last block's other tokens
+            x = block(x, outputs if is_cut else slice(None), slots.prefixes.get(index), slots.lora.get(index))
+        x = model.norm((x[:, outputs] if self._plain else x).float())
         if slots.tokens is not None:
             return x.mean(1)
         if model.global_pool == "token" and isinstance(model.fc_norm, torch.nn.Identity):
             return x[:, 0]
         return model.forward_head(x.to(self._dtype), pre_logits=True).float()
-
-
-def _attend(
-    attention: Any, x: Tensor, wanted: slice, prefix: Tensor | None, lora: tuple[Tensor, Tensor] | None
-) -> Tensor:
-    """timm's attention for the `wanted` tokens, with prefixes as in Eq. 1 of the UOPP paper."""
-    query, key, value = attention.qkv(x).chunk(3, -1)
-    if lora is not None:
-        down, up = (factor.to(x.dtype) for factor in lora)
-        query = query + x @ down[0].T @ up[0].T
-        value = value + x @ down[1].T @ up[1].T
-
-    def heads(tokens: Tensor) -> Tensor:
-        return tokens.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
-
-    query, key, value = attention.q_norm(heads(query[:, wanted])), attention.k_norm(heads(key)), heads(value)
-    if prefix is not None:
-        prefix = prefix.to(x.dtype).expand(len(x), -1, -1, -1)
-        key, value = torch.cat([heads(prefix[:, 0]), key], 2), torch.cat([heads(prefix[:, 1]), value], 2)
-    if x.device.type == "cpu" and x.dtype == torch.bfloat16:
-        # On short sequences the CPU's fused bf16 kernel is several times slower than this, above all backwards.
-        mixed = ((query * attention.scale) @ key.mT).softmax(-1) @ value
-    else:
-        mixed = functional.scaled_dot_product_attention(query, key, value)
-    mixed = mixed.transpose(1, 2).flatten(2)
-    return attention.proj(attention.norm(mixed) if hasattr(attention, "norm") else mixed)

@@ -27,6 +27,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _amount(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal():
+        raise argparse.ArgumentTypeError(f"'{text}' is not an amount. Write a number, such as 2 or 0.5")
+    return float(text)
+
+
 def _path(text: str) -> Path:
     return Path(text).expanduser()
 
@@ -55,6 +61,11 @@ OPTIONS: dict[str, dict[str, object]] = {
     },
     "--out": {"type": _path, "metavar": "DIR", "help": "default: a folder in reports/local"},
     "--dry-run": {"action": "store_true", "help": "list the runs, which are done, and the time that the rest may take"},
+    "--json": {"action": "store_true", "help": "print JSON"},
+    "--ray": {"metavar": "ADDRESS", "help": "run on Ray: `local` for this machine, or a cluster's HOST:PORT"},
+    "--cpus": {"type": _count, "metavar": "N", "help": "with --ray, the cores and threads of a run (default: 1)"},
+    "--gpus": {"type": _amount, "metavar": "N", "help": "with --ray, a run's GPUs (default: 1 if there are any)"},
+    "--memory": {"type": _amount, "metavar": "GB", "help": "with --ray, a run's memory (default: the profile's)"},
     "--wandb": {"action": "store_true", "help": "mirror to wandb, as WANDB=1 does"},
     "--batch-size": {
         "type": _count,
@@ -95,7 +106,7 @@ def build_parser() -> argparse.ArgumentParser:
             "sweep",
             "running.sweep",
             "make all runs of an experiment",
-            f"{SCENARIO} --methods --seeds --dry-run --wandb",
+            f"{SCENARIO} --methods --seeds --dry-run --wandb --ray --cpus --gpus --memory",
         ),
         command(
             "report",
@@ -113,6 +124,7 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("images", nargs="+", metavar="IMAGE")
     command("tune", "running.tune", "search a method's grid on the base-class stream", f"--method {SCENARIO} --trials")
     command("audit", "reports.audit", "show how much of each row comes from the evaluation", "--results --out")
+    command("bench", "benchmark.bench", "time the tuned path against a plain one", "--json --methods --set --plugin")
     data = commands.add_parser("data", help="look at a data set").add_subparsers(required=True, metavar="COMMAND")
     check = command(
         "check", "data_check.check", "show what a folder holds, and what is wrong with it", "--set --out", data

@@ -13,10 +13,12 @@ from ffscil.console import say
 from ffscil.errors import UserError
 from ffscil.plan import RunPlan, describe, parse_assignments, plan_run, portable
 from ffscil.protocol.metrics import average
+from ffscil.registry import find_profile
 from ffscil.reporting.tracking import Tracker, run_config
 from ffscil.runs.matching import records_like
 from ffscil.runs.record import read_record
 from ffscil.runs.results import read_records
+from ffscil.sweeps.cluster import Resources, check_address
 from ffscil.sweeps.estimate import duration, estimate_seconds
 
 if TYPE_CHECKING:
@@ -69,16 +71,27 @@ def _dry_run(plans: list[RunPlan], results: Path) -> None:
 def sweep(args: Namespace) -> int:
     request = experiment_request(args)
     plans = request.plans()
+    if not args.ray and any(value is not None for value in (args.cpus, args.gpus, args.memory)):
+        raise UserError("--cpus, --gpus and --memory are a run's request to Ray. Add --ray local, or leave them out.")
     if args.dry_run:
         _dry_run(plans, args.results)
         return 0
     if not plans:
         say(f"The experiment {request.name} has no run of {', '.join(args.methods)}.")
         return 0
-    from ffscil.sweeps import local
+    if args.ray:
+        check_address(args.ray)
+    from ffscil.sweeps import distributed, local
 
     tracker = Tracker(args.results, request.name) if args.wandb else None
-    failures = local.sweep(plans, args.data, args.results, lambda run, wait: _execute(run, wait, tracker))
+    if args.ray:
+        memory = find_profile(request.profile).gigabytes_per_run if args.memory is None else args.memory
+        resources = Resources(args.cpus or 1, args.gpus, memory)
+        failures = distributed.sweep(
+            plans, args.data, args.results, args.ray, resources, lambda run: _execute(run, True, tracker)
+        )
+    else:
+        failures = local.sweep(plans, args.data, args.results, lambda run, wait: _execute(run, wait, tracker))
     for failure in failures:
         say(f"FAILED {failure.plan.title}: {failure.error}")
     say(f"{len(plans) - len(failures)} of {len(plans)} runs finished.")

@@ -1,7 +1,7 @@
 """The round loop: it draws clients, carries and counts messages, and commits after every exchange."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from statistics import fmean
@@ -31,6 +31,12 @@ class Federation:
 
     def run(self, progress: Progress, after_commit: Callable[[], None]) -> Tensors:
         """Go on from the checkpoint to the end of the last task, and return the final state."""
+        for _ in self.commits(progress):
+            after_commit()
+        return self.checkpoint.state()
+
+    def commits(self, progress: Progress) -> Iterator[None]:
+        """The same, pausing after every commit."""
         manifest, meters = self.checkpoint.manifest, Meters(self.compute.device)
         history = manifest.history
         if self.checkpoint.exists:
@@ -48,7 +54,7 @@ class Federation:
                     state = self._exchange(state, phase, progress)
                 meters.note(history)
                 self.checkpoint.commit(state, task.index, position + 1)
-                after_commit()
+                yield
             progress.describe(f"task {task.index}, closing")
             with meters.timed(history.train_seconds, task.index), self._step("end", task.index):
                 state = self._settled(self.method.end_task(state, task))
@@ -60,8 +66,7 @@ class Federation:
             if task == self.method.shape.tasks[-1]:
                 manifest.private.clear()
             self.checkpoint.commit(state, task.index + 1, 0)
-            after_commit()
-        return state
+            yield
 
     def _step(
         self, purpose: str, task: int = NOBODY, round_index: int = NOBODY, client: int = NOBODY

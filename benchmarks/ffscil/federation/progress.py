@@ -13,7 +13,9 @@ TRAINING_COST = 4  # of one image, against one test image
 
 
 class Progress:
-    def __init__(self, title: str, method: Method, partition: Partition, manifest: Manifest) -> None:
+    def __init__(
+        self, title: str, method: Method, partition: Partition, manifest: Manifest, silent: bool = False
+    ) -> None:
         self._partition = partition
         total = done = 0
         for task in method.shape.tasks:
@@ -24,6 +26,7 @@ class Progress:
                 done += sum(costs[: manifest.phase if task.index == manifest.task else None])
         self.bar = tqdm(
             total=total,
+            disable=silent,
             initial=done,
             desc=title,
             file=sys.stderr,

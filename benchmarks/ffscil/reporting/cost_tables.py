@@ -62,7 +62,7 @@ def timing_notes(entries: Sequence[Entry]) -> list[str]:
         {"{device} on {processor}, {threads} threads, {precision}".format_map(r.provenance) for r in records}
     )
     busy = list(dict.fromkeys(record.label for record in records if record.shared_cores))
-    shared = "A shared base task counts in full for each run; prompt-free features count only for the first in a sweep."
+    shared = "A shared base task counts in full for each run; cached features count only for the run that made them."
     notes = [f"Measured with: {'; '.join(machines)}. {shared}"] * bool(machines)
     return notes + [f"Other work shared the cores during runs of: {', '.join(busy)}."] * bool(busy)
 

@@ -5,26 +5,24 @@ import platform
 import subprocess
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from ffscil.devices import Compute
+from ffscil.devices import Compute, device_name, processor_name
 from ffscil.files import package_dir
 
 PACKAGES = ("ffscil", "torch", "timm", "torchdiffeq", "avalanche-lib", "transformers", "numpy", "pillow")
 
 
 def provenance(compute: Compute) -> dict[str, Any]:
-    cuda = compute.device.type == "cuda"
     return {
         "commit": _commit(),
         "packages": {"python": platform.python_version()} | {name: metadata.version(name) for name in PACKAGES},
         "system": f"{platform.system()} {platform.machine()}",
-        "processor": _processor(),
+        "processor": processor_name(),
         "threads": torch.get_num_threads(),
-        "device": torch.cuda.get_device_name(compute.device) if cuda else compute.device.type,
+        "device": device_name(compute.device),
         "precision": "bf16" if compute.dtype == torch.bfloat16 else "fp32",
     }
 
@@ -37,11 +35,3 @@ def _commit() -> str | None:
             return subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=True).stdout.strip()
     origin = json.loads(metadata.distribution("ffscil").read_text("direct_url.json") or "{}")
     return origin.get("vcs_info", {}).get("commit_id")
-
-
-def _processor() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor()

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -33,12 +34,17 @@ from ffscil.settings import DataSettings, Section, flatten, validated
 CHECKPOINT_DIR = "checkpoint"
 LOCAL_PATHS_FILE = "local-paths.json"  # for `predict`, since the record holds no path
 BASE_TASKS_DIR = ".base-tasks"
+LOCK_FILE = ".lock"
 
 LoadedData = dict[tuple[str, DataSettings], tuple[Dataset, str]]
 
 
 class RunBusy(Exception):
     """Another process is computing this run."""
+
+
+class _BaseTaskDone(Exception):
+    pass
 
 
 def prepare(plan: RunPlan, data: str | Path | None, results: Path, loaded: LoadedData | None = None) -> "Run":
@@ -85,7 +91,11 @@ class Run:
         return self.results / "_".join([*parts, self._identity([])])
 
     @property
-    def _base_task_dir(self) -> Path:
+    def checkpoint_dir(self) -> Path:
+        return self.directory / CHECKPOINT_DIR
+
+    @property
+    def base_task_dir(self) -> Path:
         few_shot_only = ["shots", "federation.rounds", *(f"method.{key}" for key in self.plan.method.few_shot_settings)]
         return self.results / BASE_TASKS_DIR / self._identity(few_shot_only) / CHECKPOINT_DIR
 
@@ -113,7 +123,7 @@ class Run:
             return directory
         method, partition = self.assemble()
         require_writable(directory, "--results")
-        lock = FileLock(directory / ".lock")
+        lock = FileLock(directory / LOCK_FILE)
         try:
             try:
                 lock.acquire(blocking=False)
@@ -133,14 +143,24 @@ class Run:
             lock.release()
         return directory
 
+    def compute_base_task(self) -> None:
+        """Only as far as the base task that other runs can share."""
+
+        def stop(history: History) -> None:
+            if history.sessions:
+                raise _BaseTaskDone
+
+        with suppress(_BaseTaskDone):
+            self.execute(observe=stop)
+
     def _open_checkpoint(self, method: Method) -> Checkpoint:
-        checkpoint = Checkpoint(self.directory / CHECKPOINT_DIR, self.compute.device)
+        checkpoint = Checkpoint(self.checkpoint_dir, self.compute.device)
         if checkpoint.exists:
             checkpoint.verify()
             say(f"{self.plan.title}: resuming at {_position(checkpoint, method)}")
             return checkpoint
         shutil.rmtree(checkpoint.folder, ignore_errors=True)  # files from before the first commit
-        shared = Checkpoint(self._base_task_dir, self.compute.device)
+        shared = Checkpoint(self.base_task_dir, self.compute.device)
         if not shared.exists:
             return checkpoint
         shared.verify()
@@ -158,8 +178,8 @@ class Run:
 
         def after_commit() -> None:
             manifest = checkpoint.manifest
-            if (manifest.task, manifest.phase) == (1, 0) and not self._base_task_dir.exists():
-                checkpoint.copy_to(self._base_task_dir)
+            if (manifest.task, manifest.phase) == (1, 0) and not self.base_task_dir.exists():
+                checkpoint.copy_to(self.base_task_dir)
             observe(manifest.history)
 
         evaluator = Evaluator(

@@ -18,10 +18,8 @@ class Failure:
     error: Exception
 
 
-def sweep(
-    plans: Sequence[RunPlan], data: str | None, results: Path, execute: Callable[[Run, bool], Path]
-) -> list[Failure]:
-    """Every run is checked before the first one trains. After that, one that fails does not stop the others."""
+def checked_runs(plans: Sequence[RunPlan], data: str | None, results: Path) -> list[Run]:
+    """Every run is checked before the first one trains."""
     loaded: LoadedData = {}
     runs = [prepare(plan, data, results, loaded) for plan in plans]
     for run in runs:
@@ -32,7 +30,14 @@ def sweep(
             raise
         except Exception:  # a fault of one method, which its own turn reports
             continue
+    return runs
 
+
+def sweep(
+    plans: Sequence[RunPlan], data: str | None, results: Path, execute: Callable[[Run, bool], Path]
+) -> list[Failure]:
+    """A run that fails does not stop the others."""
+    runs = checked_runs(plans, data, results)
     failures = []
     queue = deque((number, run, False) for number, run in enumerate(runs, 1))
     while queue:

@@ -1,0 +1,78 @@
+"""A frozen transformer block with prefixes (Eq. 1 of the UOPP paper) and LoRA: as timm computes it, and tuned."""
+
+from typing import Any
+
+import torch
+from timm.layers import Mlp
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ffscil.backbones.packed import PackedLinear, can_pack
+from ffscil.devices import Compute
+
+Lora = tuple[Tensor, Tensor]
+
+
+class PlainBlock:
+    def __init__(self, block: Any) -> None:
+        self.block = block
+
+    def __call__(self, x: Tensor, wanted: slice, prefix: Tensor | None, lora: Lora | None) -> Tensor:
+        """The block's output for the `wanted` tokens."""
+        block, normed = self.block, self.block.norm1(x)
+        attended = block.attn.proj(attend(block.attn, normed, block.attn.qkv(normed), wanted, prefix, lora))
+        x = x[:, wanted] + block.ls1(attended)
+        return x + block.ls2(block.mlp(block.norm2(x)))
+
+
+class TunedBlock:
+    """LayerScale is folded into the weights before it, and each product takes its residual or activation along."""
+
+    def __init__(self, block: Any, compute: Compute) -> None:
+        def frozen(layer: nn.Linear, layer_scale: Any = None) -> PackedLinear:
+            scale = getattr(layer_scale, "gamma", layer.weight.new_ones(1))
+            weight = (layer.weight * scale[:, None]).to(compute.device, compute.dtype)
+            bias = None if layer.bias is None else (layer.bias * scale).to(compute.device, compute.dtype)
+            return PackedLinear(weight, bias)
+
+        self.block = block
+        self.qkv, self.proj = frozen(block.attn.qkv), frozen(block.attn.proj, block.ls1)
+        self.widen, self.narrow = frozen(block.mlp.fc1), frozen(block.mlp.fc2, block.ls2)
+
+    @staticmethod
+    def fits(block: Any, compute: Compute) -> bool:
+        mlp = block.mlp
+        usual = type(mlp) is Mlp and isinstance(mlp.norm, nn.Identity) and isinstance(mlp.act, nn.GELU)
+        return usual and mlp.act.approximate == "none" and can_pack(compute) and not compute.plain
+
+    def __call__(self, x: Tensor, wanted: slice, prefix: Tensor | None, lora: Lora | None) -> Tensor:
+        block, normed = self.block, self.block.norm1(x)
+        mixed = attend(block.attn, normed, self.qkv(normed), wanted, prefix, lora)
+        x = self.proj.added_to(x[:, wanted], mixed)
+        return self.narrow.added_to(x, self.widen.then_gelu(block.norm2(x)))
+
+
+def attend(
+    attention: Any, x: Tensor, projected: Tensor, wanted: slice, prefix: Tensor | None, lora: Lora | None
+) -> Tensor:
+    """timm's attention between its two projections. `projected` holds the queries, keys and values of `x`."""
+    query, key, value = projected.chunk(3, -1)
+    if lora is not None:
+        down, up = (factor.to(x.dtype) for factor in lora)
+        query = query + x @ down[0].T @ up[0].T
+        value = value + x @ down[1].T @ up[1].T
+
+    def heads(tokens: Tensor) -> Tensor:
+        return tokens.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
+
+    query, key, value = attention.q_norm(heads(query[:, wanted])), attention.k_norm(heads(key)), heads(value)
+    if prefix is not None:
+        prefix = prefix.to(x.dtype).expand(len(x), -1, -1, -1)
+        key, value = torch.cat([heads(prefix[:, 0]), key], 2), torch.cat([heads(prefix[:, 1]), value], 2)
+    if x.device.type == "cpu" and x.dtype == torch.bfloat16:
+        # On short sequences the CPU's fused bf16 kernel is several times slower than this, above all backwards.
+        mixed = ((query * attention.scale) @ key.mT).softmax(-1) @ value
+    else:
+        mixed = functional.scaled_dot_product_attention(query, key, value)
+    mixed = mixed.transpose(1, 2).flatten(2)
+    return attention.norm(mixed) if hasattr(attention, "norm") else mixed

@@ -1,0 +1,82 @@
+"""Features on disk, shared by all methods, seeds, runs and processes."""
+
+import os
+import sqlite3
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+import xxhash
+from torch import Tensor
+
+from ffscil.console import say
+from ffscil.errors import UserError
+from ffscil.files import cache_dir
+
+LIMIT_VARIABLE = "FFSCIL_FEATURE_CACHE_MB"
+DEFAULT_MEGABYTES = 1000
+
+
+def size_limit() -> int:
+    """Of each store, in bytes. 0 switches them off."""
+    text = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_MEGABYTES)
+    if not text.isdecimal():
+        raise UserError(f"{LIMIT_VARIABLE} is '{text}'. Set it to a whole number of megabytes, or to 0 for no cache.")
+    return int(text) * 10**6
+
+
+class FeatureStore:
+    """Only ever a saving: a feature that is absent, damaged or out of reach is computed again."""
+
+    def __init__(self, name: str, signature: str, folder: Path | None = None) -> None:
+        """`signature` names everything, apart from a feature's own key, that its bits depend on."""
+        self.path = (folder or cache_dir() / "features") / f"{name}.sqlite"
+        self._salt = signature.encode()
+        self._limit = size_limit()
+
+    def read(self, keys: Sequence[bytes]) -> dict[bytes, Tensor]:
+        found = {}
+        if self._limit:
+            with self._optional(), closing(self._connect()) as database:
+                for key in keys:
+                    row = database.execute("SELECT value, crc FROM features WHERE key = ?", [self._key(key)]).fetchone()
+                    if row and isinstance(row[0], bytes) and row[1] == zlib.crc32(key + row[0]):
+                        found[key] = torch.frombuffer(bytearray(row[0]), dtype=torch.float32)
+        return found
+
+    def write(self, features: Mapping[bytes, Tensor]) -> None:
+        if not (self._limit and features):
+            return
+        values = {key: feature.numpy().tobytes() for key, feature in features.items()}
+        rows = [(self._key(key), value, zlib.crc32(key + value)) for key, value in values.items()]
+        with self._optional(), closing(self._connect()) as database, database:
+            database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?, ?)", rows)
+            while _bytes_in_use(database) > self._limit:
+                database.execute("DELETE FROM features WHERE rowid < (SELECT min(rowid) FROM features) + 256")
+
+    def _key(self, key: bytes) -> bytes:
+        return xxhash.xxh3_128_digest(self._salt + key)
+
+    def _connect(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        database = sqlite3.connect(self.path, timeout=60)
+        database.execute("PRAGMA synchronous = OFF")  # rows carry checksums
+        database.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB, crc INTEGER)")
+        return database
+
+    @contextmanager
+    def _optional(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            self._limit = 0
+            say(f"Going on without the feature cache {self.path}: {error}. It is safe to delete.")
+
+
+def _bytes_in_use(database: sqlite3.Connection) -> int:
+    pages, free, size = (
+        database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
+    )
+    return (pages - free) * size

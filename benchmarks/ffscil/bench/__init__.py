@@ -1,0 +1,1 @@
+"""`ffscil bench`: one pinned workload, through a plain path and through the tuned one."""

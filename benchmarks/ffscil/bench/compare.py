@@ -1,0 +1,88 @@
+"""Both paths of one method. They take turns, an exchange each, so that a machine whose speed drifts slows both."""
+
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ffscil.backbones.loading import keep_on_disk
+from ffscil.bench.flops import MatrixProduct, MeteredViT, clock
+from ffscil.console import say
+from ffscil.data import Dataset
+from ffscil.devices import device_name, processor_name
+from ffscil.federation.checkpoint import Checkpoint
+from ffscil.federation.loop import Federation
+from ffscil.federation.progress import Progress
+from ffscil.plan import RunPlan
+from ffscil.protocol.evaluation import Evaluator
+from ffscil.protocol.metrics import STRICT, average
+from ffscil.runs.runner import Run, prepare
+
+
+class Side:
+    """A run from a cold cache, one commit at a time."""
+
+    def __init__(self, run: Run) -> None:
+        method, partition = run.assemble()
+        self.vit = method.backbone = MeteredViT(method.backbone)
+        self.vit.query_memo.clear()
+        keep_on_disk(self.vit, run.compute, run.results / "features")
+        settings, self._device = run.plan.settings, run.compute.device
+        never_held = [label for task in method.shape.tasks for label in partition.never_held(task)]
+        evaluator = Evaluator(method, partition.scenario, settings.evaluation, settings.seed, self._device, never_held)
+        checkpoint = Checkpoint(run.results / "checkpoint", self._device)
+        self.manifest = checkpoint.manifest
+        self._progress = Progress("", method, partition, self.manifest, silent=True)
+        self._commits = Federation(method, partition, evaluator, checkpoint, run.compute).commits(self._progress)
+        self._tasks = len(method.shape.tasks)
+        self.seconds = 0.0
+
+    @property
+    def is_finished(self) -> bool:
+        return self.manifest.task == self._tasks
+
+    def advance(self) -> None:
+        began = clock(self._device)
+        with suppress(StopIteration):
+            next(self._commits)
+        self.seconds += clock(self._device) - began
+
+    @property
+    def accuracy(self) -> float:
+        history = self.manifest.history
+        return average([history.metrics_at(session, STRICT)["accuracy"] or 0.0 for session in range(self._tasks)])
+
+
+def compare(plan: RunPlan, dataset: Dataset) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(prefix="ffscil-bench-") as scratch:
+        run = prepare(plan, None, Path(scratch) / "tuned", {(plan.dataset, plan.settings.data): (dataset, "bench")})
+        compute = run.compute
+        plain_compute = replace(compute, dtype=torch.float32, plain=True)
+        plain, tuned = Side(replace(run, compute=plain_compute, results=Path(scratch) / "plain")), Side(run)
+        product = MatrixProduct(compute)
+        while not tuned.is_finished:
+            plain.advance()
+            tuned.advance()
+            product.sample()
+            if tuned.manifest.phase == 0:
+                task = tuned.manifest.task - 1
+                say(f"{plan.method.name}, after task {task}: plain {plain.seconds:.0f} s, tuned {tuned.seconds:.0f} s")
+    return {
+        "method": plan.method.name,
+        "speedup": plain.seconds / tuned.seconds,
+        "accuracy": plain.accuracy,
+        "accuracy_delta": tuned.accuracy - plain.accuracy,
+        "gemm_share": tuned.vit.work.rate / product.rate,
+        "plain_seconds": plain.seconds,
+        "tuned_seconds": tuned.seconds,
+        "plain_passes": plain.vit.images,
+        "tuned_passes": tuned.vit.images,
+        "backbone_share": tuned.vit.work.seconds / tuned.seconds,
+        "gemm_gflops": product.rate / 1e9,
+        "precision": "bf16" if compute.dtype == torch.bfloat16 else "fp32",
+        "device": processor_name() if compute.device.type == "cpu" else device_name(compute.device),
+        "threads": torch.get_num_threads(),
+    }

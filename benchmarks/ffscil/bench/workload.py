@@ -1,0 +1,53 @@
+"""The pinned workload. Figures from different releases compare only while nothing here changes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ffscil.data import ArrayImages, Dataset, LabelledImages, load_dataset
+from ffscil.errors import UserError
+from ffscil.plan import RunPlan, normalised, plan_run
+from ffscil.registry import find_method
+
+TURNS = 4
+METHODS = ("uopp", "fed-dualp")
+# The laptop profile with a sixth of its training passes and a fifth of its test passes.
+SETTINGS = {
+    "split.base_classes": 20,
+    "split.ways": 5,
+    "split.base_images": 8,
+    "split.test_images": 20,
+    "federation.clients": 20,
+    "federation.clients_per_round": 6,
+    "federation.base_rounds": 3,
+    "federation.rounds": 1,
+    "federation.client_images": 48,
+    "evaluation.released": False,
+}
+RATES = {
+    "uopp": {"method.base_rate": 0.015, "method.few_shot_rate": 0.03},
+    "fed-dualp": {"method.base_rate": 0.015, "method.few_shot_rate": 0.004},
+}
+
+
+def workload_plan(method: str, overrides: Mapping[str, Any]) -> RunPlan:
+    info = find_method(method).info
+    if info.backbone != "vit":
+        raise UserError(f"{info.name} trains a CNN, which has no plain path. Name methods on the ViT with --methods.")
+    return plan_run(info, "laptop", "digits", SETTINGS | RATES.get(info.name, {}) | normalised(overrides))
+
+
+def rotated_digits() -> Dataset:
+    """40 classes: the ten digits upright, then after each quarter turn."""
+    digits = load_dataset("digits", None)
+
+    def rotated(part: LabelledImages) -> LabelledImages:
+        pixels = part.images.read(np.arange(len(part.labels)))
+        return LabelledImages(
+            ArrayImages(np.concatenate([np.rot90(pixels, turn, (1, 2)) for turn in range(TURNS)])),
+            np.concatenate([part.labels + turn * len(digits.class_names) for turn in range(TURNS)]),
+        )
+
+    names = [f"{name} at {90 * turn}" for turn in range(TURNS) for name in digits.class_names]
+    return Dataset(names, rotated(digits.train), rotated(digits.test), digits.image_side, mirror=False)

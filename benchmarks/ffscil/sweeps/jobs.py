@@ -1,0 +1,84 @@
+"""A run as a parcel: what a worker gets, what it does, and what it sends back. No folder is shared."""
+
+import platform
+import tempfile
+import traceback
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ffscil.errors import RunFailed, UserError
+from ffscil.files import write_atomic
+from ffscil.plan import INDEX_LISTS, RunPlan, is_local_path, plan_run
+from ffscil.registry import load_plugins
+from ffscil.runs.runner import prepare
+
+Files = dict[str, bytes]  # by path below the results folder
+
+
+def packed(results: Path, folders: Iterable[Path]) -> Files:
+    paths = (path for folder in folders for path in folder.rglob("[!.]*") if path.is_file())
+    return {path.relative_to(results).as_posix(): path.read_bytes() for path in paths}
+
+
+def unpack(files: Mapping[str, bytes], results: Path) -> None:
+    """Tensors first, then the manifests that name them, then records: an interruption leaves nothing half valid."""
+    for name in sorted(files, key=lambda name: (name.endswith("record.json"), name.endswith("manifest.json"))):
+        (results / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomic(results / name, files[name])
+
+
+def absolute_settings(plan: RunPlan) -> dict[str, Any]:
+    """A worker has another working directory."""
+    return {
+        key: str(Path(value).expanduser().absolute()) if key == INDEX_LISTS or is_local_path(value) else value
+        for key, value in plan.changed.items()
+    }
+
+
+@dataclass(frozen=True)
+class Job:
+    method: str
+    profile: str
+    dataset: str
+    settings: dict[str, Any]
+    data: str | None
+    plugins: dict[str, bytes]
+    directory: str  # its name holds the run's identity, as the driver sees it
+    threads: int
+    base_task_only: bool
+    files: Files
+
+
+@dataclass(frozen=True)
+class Outcome:
+    files: Files = field(default_factory=dict)
+    error: Exception | None = None
+
+
+def work(job: Job) -> Outcome:
+    """A failure comes back as a value, so that Ray retries only lost workers."""
+    torch.set_num_threads(job.threads)
+    with tempfile.TemporaryDirectory(prefix="ffscil-job-") as scratch:
+        results = Path(scratch) / "results"
+        try:
+            unpack(job.plugins, Path(scratch) / "plugins")
+            load_plugins(Path(scratch) / "plugins" / name for name in job.plugins)
+            run = prepare(plan_run(job.method, job.profile, job.dataset, job.settings), job.data, results)
+            if run.directory.name != job.directory:
+                raise UserError(
+                    f"The worker {platform.node()} has other data, weights or presets than the driver. Give every "
+                    "node the same ffscil, and the same files at the same paths."
+                )
+            unpack(job.files, results)
+            run.compute_base_task() if job.base_task_only else run.execute()
+        except (UserError, RunFailed) as error:
+            return Outcome(error=type(error)(str(error)))
+        except Exception:
+            return Outcome(error=RunFailed(traceback.format_exc()))
+        made = packed(results, [run.base_task_dir, *[run.directory] * (not job.base_task_only)])
+        has_base_task = any(name.startswith(".") for name in job.files)
+        return Outcome({name: content for name, content in made.items() if not (has_base_task and name[0] == ".")})
