@@ -9,8 +9,8 @@ from ffscil.method import LocalData, Method, Phase, Section, Task, Tensors, Upda
 from ffscil.settings import Positive
 
 from .shared.prototypes import class_means, unreported
-
-NOBODY = -1
+from .shared.reporters import NOBODY as NOBODY
+from .shared.reporters import OFFER, assigned, gram_triangle, no_reporters, offer, pick_reporters, upper
 
 
 class Fed3RSettings(Section):
@@ -38,13 +38,11 @@ class Fed3R(Method):
             "gram": torch.zeros(width, width, dtype=torch.float64, device="cpu"),  # upper triangle
             "sums": torch.zeros(classes, width, dtype=torch.float64, device="cpu"),
             "counts": torch.zeros(classes, dtype=torch.int32),
-            "reporter": torch.full((classes,), NOBODY, dtype=torch.int32),
+            "reporter": no_reporters(classes),
         }
 
     def phases(self, task: Task) -> list[Phase]:
-        # G cannot be split by class once it is summed. So where holders have the same images, they first offer their
-        # classes, and the server picks one reporter for each.
-        names = ("offer", "statistics") if task.shared_images else ("statistics",)
+        names = (OFFER, "statistics") if task.shared_images else ("statistics",)
         return [Phase(task, index, name) for index in range(task.rounds) for name in names]
 
     def broadcast(self, state: Tensors, phase: Phase) -> Tensors:
@@ -52,32 +50,26 @@ class Fed3R(Method):
 
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         fresh, private = unreported(data, private, message["counts"], phase.task)
-        if phase.name == "offer":
-            return Update(
-                {"classes": fresh.labels.unique().int(), "client": torch.tensor(data.client, dtype=torch.int32)}
-            )
+        if phase.name == OFFER:
+            return Update(offer(fresh))
         if phase.task.shared_images:
-            fresh = fresh.subset(message["reporter"][fresh.labels] == data.client)
+            fresh = assigned(fresh, message["reporter"])
         if not len(fresh):
             return Update({})
         features = with_constant(fresh.map(self.backbone.features))
         classes, means, counts = class_means(features, fresh.labels)
-        exact = features.cpu().double()
-        triangle = (exact.T @ exact)[_upper(features.shape[1])].float()
+        triangle = gram_triangle(features)
         return Update(
             {"gram": triangle, "classes": classes.int(), "sums": means * counts[:, None], "counts": counts.int()},
             private,
         )
 
     def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
-        if phase.name == "offer":
-            reporter = state["reporter"].clone()
-            for message in reversed(messages):  # the first to offer a class gets it
-                reporter[message["classes"].long()] = message["client"]
-            return state | {"reporter": reporter}
+        if phase.name == OFFER:
+            return state | {"reporter": pick_reporters(state["reporter"], messages)}
         gram, sums, counts = (state[name].clone() for name in ("gram", "sums", "counts"))
         for message in filter(None, messages):
-            gram[_upper(len(gram))] += message["gram"].cpu()
+            gram[upper(len(gram))] += message["gram"].cpu()
             sums[message["classes"].long().cpu()] += message["sums"].cpu()
             counts[message["classes"].long()] += message["counts"]
         return state | {"gram": gram, "sums": sums, "counts": counts}
@@ -88,7 +80,3 @@ class Fed3R(Method):
 
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
         return with_constant(self.backbone.features(images)) @ state["head"].T
-
-
-def _upper(size: int) -> Tensor:
-    return torch.ones(size, size, dtype=torch.bool, device="cpu").triu()

@@ -1,0 +1,149 @@
+"""Fed-Calib: class means in a whitened frozen feature space, calibrated by a prior that the base classes give.
+
+The model is that of probabilistic LDA: x = mu_c + noise, where mu_c is itself drawn around the base classes' centre.
+docs/fed-calib.md has the equations, numbered as here, and the credits.
+"""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from ffscil.backbones.vit import PromptedViT
+from ffscil.method import LocalData, Method, Phase, Section, Task, Tensors, Update
+from ffscil.settings import Positive, Weight
+from ffscil.tensors import group_of, grouped
+
+from .shared.prototypes import means_message, pooled_means
+from .shared.reporters import OFFER, assigned, gram_triangle, no_reporters, offer, pick_reporters, upper
+
+LOGIT_SCALE = 10  # as Fed-NCM's
+ZOOM_MARGIN = 16  # the second view loses a sixteenth on each side
+TINY = 1e-12
+
+
+class CalibSettings(Section):
+    second_view: bool
+    whiten: bool
+    shrinkage: Positive
+    base_share: Annotated[float, Field(ge=0, lt=1)]
+    shot_correction: Weight
+
+
+def pooled_covariance(gram: Tensor, means: Tensor, counts: Tensor) -> tuple[Tensor, int]:
+    """Eq. 1: the within-class covariance, and its degrees of freedom."""
+    freedom = int(counts.sum()) - len(counts)
+    scatter = gram - (means * counts[:, None]).T @ means
+    return scatter / freedom if freedom else torch.zeros_like(gram), freedom
+
+
+def feature_space(gram: Tensor, means: Tensor, counts: Tensor, settings: CalibSettings) -> Tensors:
+    """Eq. 2 and 3, from the base classes that some client held."""
+    covariance, freedom = pooled_covariance(gram, means, counts)
+    variances, axes = torch.linalg.eigh(covariance)
+    variances = variances.clamp(min=0)
+    # A sample covariance's relative error grows as sqrt(width / freedom).
+    added = settings.shrinkage * (len(gram) / max(freedom, 1)) ** 0.5 * variances.mean()
+    scales = (variances + added).rsqrt() if settings.whiten and added > TINY else torch.ones_like(variances)
+    centre = means.mean(0) if len(means) > 1 else torch.zeros_like(means[0])
+    _, singular, directions = torch.linalg.svd((means - centre) @ (axes * scales), full_matrices=False)
+    return {
+        "centre": centre,
+        "whitening": axes * scales,
+        "noise": (variances * scales**2).mean(),
+        "directions": directions,
+        "spread": singular**2 / len(means),
+    }
+
+
+def posterior(means: Tensor, counts: Tensor, space: Tensors, base_share: float) -> tuple[Tensor, Tensor]:
+    """Eq. 4: for whitened class means, the posterior mean and the trace of the posterior covariance."""
+    directions, width = space["directions"], means.shape[1]
+    elsewhere = ((1 - base_share) * space["spread"].sum() / width).clamp(min=TINY)
+    along = base_share * space["spread"] + elsewhere
+    noise = (space["noise"] / counts.clamp(min=1))[:, None]
+    gain_along, gain_elsewhere = along / (along + noise), elsewhere / (elsewhere + noise)
+    calibrated = gain_elsewhere * means + ((gain_along - gain_elsewhere) * (means @ directions.T)) @ directions
+    gains = gain_along.sum(1) + (width - len(directions)) * gain_elsewhere[:, 0]
+    return calibrated, gains * noise[:, 0]
+
+
+def corrected(calibrated: Tensor, uncertainty: Tensor, strength: float) -> Tensor:
+    """Eq. 5. An estimate has a lower cosine to its class's images than the true mean has, by about this ratio."""
+    ratio = (1 + uncertainty / calibrated.square().sum(1).clamp(min=TINY)).sqrt()
+    return functional.normalize(calibrated) * ratio[:, None] ** strength
+
+
+class FedCalib(Method):
+    Settings = CalibSettings
+    settings: CalibSettings
+    backbone: PromptedViT
+
+    def initial_state(self) -> Tensors:
+        classes, width = self.shape.class_count, self.backbone.width
+        return {
+            "moments/gram": torch.zeros(width, width, dtype=torch.float64, device="cpu"),  # upper triangle
+            "means": torch.zeros(classes, width),
+            "counts": torch.zeros(classes, dtype=torch.int32),
+            "reporter": no_reporters(self.shape.tasks[0].ways),
+        }
+
+    def features(self, images: Tensor) -> Tensor:
+        features = functional.normalize(self.backbone.features(images))
+        if not self.settings.second_view:
+            return features
+        margin, side = images.shape[-1] // ZOOM_MARGIN, images.shape[-1]
+        zoomed = images[..., margin : side - margin, margin : side - margin]
+        second = self.backbone.features(zoomed.flip(-1) if self.shape.mirror else zoomed)
+        return functional.normalize(features + functional.normalize(second))
+
+    def phases(self, task: Task) -> list[Phase]:
+        names = [OFFER] * (task.is_base and task.shared_images) + ["statistics"]
+        return [Phase(task, task.rounds - 1, name, "participants") for name in names]
+
+    def broadcast(self, state: Tensors, phase: Phase) -> Tensors:
+        assigns = phase.task.is_base and phase.task.shared_images and phase.name != OFFER
+        return {"reporter": state["reporter"]} if assigns else {}
+
+    def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
+        if phase.name == OFFER:
+            return Update(offer(data))
+        data = assigned(data, message["reporter"]) if message else data
+        if not len(data):
+            return Update({})
+        features = data.map(self.features)
+        gram = {"gram": gram_triangle(features)} if phase.task.is_base else {}
+        return Update(means_message(features, data.labels) | gram)
+
+    def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
+        if phase.name == OFFER:
+            return state | {"reporter": pick_reporters(state["reporter"], messages)}
+        means, counts = pooled_means(state["means"], state["counts"], messages, phase.task)
+        gram = state["moments/gram"].clone()
+        for message in messages:
+            if "gram" in message:
+                gram[upper(len(gram))] += message["gram"].cpu()
+        return state | {"means": means, "counts": counts, "moments/gram": gram}
+
+    def end_task(self, state: Tensors, task: Task) -> Tensors:
+        means, counts = (state[name][: task.stop].cpu().double() for name in ("means", "counts"))
+        if task.is_base:
+            gram, held = state["moments/gram"], counts > 0
+            state = state | grouped(
+                "space", feature_space(gram + gram.triu(1).T, means[held], counts[held], self.settings)
+            )
+        space = group_of(state, "space")
+        whitened = (means - space["centre"]) @ space["whitening"]
+        head = corrected(*posterior(whitened, counts, space, self.settings.base_share), self.settings.shot_correction)
+        # In fp32, so that they go to the device.
+        return (
+            state
+            | grouped("test", {name: space[name].float() for name in ("centre", "whitening")})
+            | {"head": head.float()}
+        )
+
+    def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
+        whitened = (self.features(images) - state["test/centre"]) @ state["test/whitening"]
+        return LOGIT_SCALE * functional.normalize(whitened) @ state["head"].T
