@@ -1,7 +1,8 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 PROFILE ?= laptop
 OUT ?= reports/local/$(PROFILE)
-EXPERIMENTS := table1 table1b table3 ablation costs shots standalone heterogeneity
+EXPERIMENTS := table1 table1b table3 ablation calib-ablation costs shots standalone heterogeneity
+STUDIES := onboarding one-round fedtpg
 BIN := .venv/bin
 
 # Values reach the shell quoted and unexpanded, so a path may hold any character.
@@ -13,13 +14,14 @@ OPTIONS = --profile $(call quote,$(PROFILE)) $(call option,--data,DATA) $(call o
 	$(foreach one,$(value SET),--set $(call quote,$(one))) $(if $(filter 1,$(WANDB)),--wandb)
 FOLDER = $(if $(filter file,$(origin OUT)),$(OUT),$(value OUT))
 
-.PHONY: help install demo all-tables audit test test-hub lint $(EXPERIMENTS)
+.PHONY: help install demo all-tables audit test test-hub lint reports $(EXPERIMENTS) $(STUDIES)
 .NOTPARALLEL:
 
 help:
 	@echo "make demo          install, and print Table 1 on the bundled digits"
 	@echo "make table1        Table 1(a); likewise: $(filter-out table1,$(EXPERIMENTS))"
 	@echo "make all-tables    all of those, and the audit"
+	@echo "make onboarding    a companion study; likewise: $(filter-out onboarding,$(STUDIES))"
 	@echo "    with PROFILE= METHODS= SEEDS= DATA= DATASET= SET= RESULTS= OUT= RAY= WANDB=1"
 	@echo "make test          the tests that need no network; make test-hub: those with pretrained weights"
 	@echo "make lint          ruff and mypy"
@@ -35,7 +37,7 @@ demo: PROFILE = demo
 demo: table1
 
 # The runs that finished are reported even if another failed (exit code 1), but not after a mistake in the command (2).
-$(EXPERIMENTS): .venv/installed
+$(EXPERIMENTS) $(STUDIES): .venv/installed
 	@$(BIN)/ffscil sweep $@ $(OPTIONS) $(call option,--ray,RAY) >/dev/null; code=$$?; \
 	if [ $$code -le 1 ]; then $(BIN)/ffscil report $@ $(OPTIONS) --out $(call quote,$(FOLDER)/$@) || code=$$?; fi; \
 	exit $$code

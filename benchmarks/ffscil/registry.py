@@ -156,6 +156,22 @@ def find_dataset(name: str) -> DatasetInfo:
 
 
 @cache
+def studies() -> dict[str, dict[str, Any]]:
+    """The companion studies. Each one's file names its class, which is imported only when it is asked for."""
+    return _described(package_dir("ffscil.experiments") / "studies")
+
+
+def study_command(experiment: str, command: str) -> Callable[..., int | None] | None:
+    """The `sweep` or `report` command of the study of this name, if there is one."""
+    try:
+        name = match_name("study", experiment, studies())
+    except UserError:
+        return None
+    module, _, kind = studies()[name]["class"].rpartition(".")
+    return getattr(getattr(import_module(module), kind)(name), command)
+
+
+@cache
 def profiles() -> dict[str, Profile]:
     folder = package_dir("ffscil.experiments") / "profiles"
     return {name: Profile(name, **about) for name, about in _described(folder).items()}

@@ -48,11 +48,15 @@ def load_backbone(
     return backbone
 
 
-def keep_on_disk(backbone: PromptedViT | FunctionalCNN, compute: Compute, folder: Path | None = None) -> None:
+def feature_signature(network: str, compute: Compute) -> str:
     """Kernels round differently with other hardware, versions and threads, so those share no features."""
     software = [FEATURES_VERSION, torch.__version__, timm.__version__, torch.get_num_threads()]
     hardware = [processor_name(), torch.backends.cpu.get_cpu_capability(), device_name(compute.device)]
-    signature = hash_json([backbone.signature, str(compute.dtype), software, hardware])
+    return hash_json([network, str(compute.dtype), software, hardware])
+
+
+def keep_on_disk(backbone: PromptedViT | FunctionalCNN, compute: Compute, folder: Path | None = None) -> None:
+    signature = feature_signature(backbone.signature, compute)
     # Apart, so that features under short-lived prompts and weights never push out the queries.
     backbone.memo.store = FeatureStore("adapted", signature, folder)
     if isinstance(backbone, PromptedViT):

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ffscil.backbones.weights import missing_weights
 
+BATCH = 256
+
 
 def embed_texts(encoder: str, texts: list[str], setting: str) -> tuple[Tensor, bool]:
     """One row per text, and whether the encoder is a CLIP, whose projected output is left unnormalised."""
@@ -19,24 +21,27 @@ def embed_texts(encoder: str, texts: list[str], setting: str) -> tuple[Tensor, b
     # Loading may draw random numbers, and how many must not depend on what is cached.
     with torch.device("cpu"), torch.random.fork_rng([]), torch.no_grad():
         try:
-            config = _load(transformers.AutoConfig, source)
+            config = load_pretrained(transformers.AutoConfig, source)
             is_clip = config.model_type.startswith("clip")
-            model = _load(
+            model = load_pretrained(
                 transformers.CLIPTextModelWithProjection if is_clip else transformers.AutoModel, source
             ).eval()
-            tokens = _load(transformers.AutoTokenizer, source)(
-                texts, padding=True, truncation=True, return_tensors="pt"
-            )
+            tokenizer = load_pretrained(transformers.AutoTokenizer, source)
         except Exception as error:
             raise missing_weights(encoder, setting, error) from error
-        output = model(input_ids=tokens["input_ids"], attention_mask=tokens["attention_mask"])
-        if is_clip:
-            return output.text_embeds.float(), True
-        mean = (output.last_hidden_state * tokens["attention_mask"][..., None]).sum(1)
-        return torch.nn.functional.normalize(mean.float()), False
+
+        def embedded(batch: list[str]) -> Tensor:
+            tokens = tokenizer(batch, padding=True, truncation=True, return_tensors="pt")
+            output = model(input_ids=tokens["input_ids"], attention_mask=tokens["attention_mask"])
+            if is_clip:
+                return output.text_embeds.float()
+            mean = (output.last_hidden_state * tokens["attention_mask"][..., None]).sum(1)
+            return torch.nn.functional.normalize(mean.float())
+
+        return torch.cat([embedded(texts[start : start + BATCH]) for start in range(0, len(texts), BATCH)]), is_clip
 
 
-def _load(kind: Any, source: str) -> Any:
+def load_pretrained(kind: Any, source: str) -> Any:
     """From the cache if it is all there, so that a second run needs no network."""
     from huggingface_hub import try_to_load_from_cache
 

@@ -21,7 +21,8 @@ def _described(kind: str) -> dict[str, list[str]]:
         return {name: [profile.about] for name, profile in registry.profiles().items()}
     from ffscil.sweeps.experiment import experiment_files, load_experiment
 
-    return {name: [load_experiment(name).about] for name in experiment_files()}
+    described = {name: [load_experiment(name).about] for name in experiment_files()}
+    return described | {name: [study["about"]] for name, study in registry.studies().items()}
 
 
 def list_names(args: Namespace) -> None:

@@ -125,6 +125,12 @@ def build_parser() -> argparse.ArgumentParser:
     command("tune", "running.tune", "search a method's grid on the base-class stream", f"--method {SCENARIO} --trials")
     command("audit", "reports.audit", "show how much of each row comes from the evaluation", "--results --out")
     command("bench", "benchmark.bench", "time the tuned path against a plain one", "--json --methods --set --plugin")
+    onboard = command(
+        "onboard", "ffscil.studies.onboarding.command.onboard", "admit a site's unlabelled records", "--set"
+    )
+    onboard.add_argument("bundle", type=_path, metavar="BUNDLE", help="from a run of the onboarding study")
+    onboard.add_argument("records", type=_path, metavar="RECORDS.csv")
+    onboard.add_argument("--out", type=_path, metavar="DIR", help="default: RECORDS-onboarded, beside the records")
     data = commands.add_parser("data", help="look at a data set").add_subparsers(required=True, metavar="COMMAND")
     check = command(
         "check", "data_check.check", "show what a folder holds, and what is wrong with it", "--set --out", data
@@ -140,10 +146,11 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     args.wandb = getattr(args, "wandb", False) or os.environ.get("WANDB") == "1"
-    module, function = args.handler.split(".")
+    module, _, function = args.handler.rpartition(".")
+    module = module if "." in module else f"ffscil.cli.{module}"
     try:
         import_module("ffscil.registry").load_plugins([*args.first_plugins, *getattr(args, "plugin", [])])
-        code = getattr(import_module(f"ffscil.cli.{module}"), function)(args) or 0
+        code = getattr(import_module(module), function)(args) or 0
         sys.stdout.flush()
         return code
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants

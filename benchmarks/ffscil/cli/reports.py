@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ffscil.cli.arguments import experiment_request
 from ffscil.console import say
 from ffscil.errors import UserError
+from ffscil.registry import study_command
 from ffscil.reporting.formats import as_text, write_csv
 from ffscil.reporting.tracking import Tracker
 from ffscil.runs.results import COLUMNS, read_records, result_rows
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 DEFAULT_REPORTS = Path("reports/local")
 
 
-def _deliver(document: Document, folder: Path) -> None:
+def deliver(document: Document, folder: Path) -> None:
     document.write(folder)
     for table in document.headline:
         print(as_text(table))
@@ -31,6 +32,9 @@ def report(args: Namespace) -> None:
     from ffscil.data import load_dataset
     from ffscil.reporting.report import build_report
 
+    if command := study_command(args.experiment, "report"):
+        command(args)
+        return
     request = experiment_request(args)
     plans = request.plans()
     records = read_records(args.results) if args.results.exists() else []
@@ -41,7 +45,7 @@ def report(args: Namespace) -> None:
             fingerprints[plan.dataset] = load_dataset(plan.dataset, args.data, plan.settings.data).fingerprint()
     document = build_report(request, records, fingerprints)
     folder = args.out or DEFAULT_REPORTS / request.profile / request.name
-    _deliver(document, folder)
+    deliver(document, folder)
     if args.wandb:
         Tracker(args.results, request.name).log_report(document, folder)
 
@@ -49,7 +53,7 @@ def report(args: Namespace) -> None:
 def audit(args: Namespace) -> None:
     from ffscil.reporting.audit import build_audit
 
-    _deliver(build_audit(read_records(args.results)), args.out or DEFAULT_REPORTS / "audit")
+    deliver(build_audit(read_records(args.results)), args.out or DEFAULT_REPORTS / "audit")
 
 
 def export(args: Namespace) -> None:

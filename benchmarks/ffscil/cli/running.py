@@ -13,7 +13,7 @@ from ffscil.console import say
 from ffscil.errors import UserError
 from ffscil.plan import RunPlan, describe, parse_assignments, plan_run, portable
 from ffscil.protocol.metrics import average
-from ffscil.registry import find_profile
+from ffscil.registry import find_profile, study_command
 from ffscil.reporting.tracking import Tracker, run_config
 from ffscil.runs.matching import records_like
 from ffscil.runs.record import read_record
@@ -69,6 +69,8 @@ def _dry_run(plans: list[RunPlan], results: Path) -> None:
 
 
 def sweep(args: Namespace) -> int:
+    if command := study_command(args.experiment, "sweep"):
+        return command(args) or 0
     request = experiment_request(args)
     plans = request.plans()
     if not args.ray and any(value is not None for value in (args.cpus, args.gpus, args.memory)):

@@ -61,20 +61,20 @@ def build_scenario(dataset: Dataset, settings: RunSettings) -> Scenario:
     return Scenario(shape, dataset.train.images, scored_on.images, train_rows, test_rows, dataset.sites)
 
 
-def _shuffled_rows(part: LabelledImages, label: int, purpose: str) -> np.ndarray:
+def shuffled_rows(part: LabelledImages, label: int, purpose: str) -> np.ndarray:
     # Shuffled, since a folder's first files are often all of one subtype.
     return stream(SUBSET_SEED, f"{purpose} subset {label}").permutation(np.flatnonzero(part.labels == label))
 
 
 def _class_rows(dataset: Dataset, label: int, settings: RunSettings) -> tuple[np.ndarray, np.ndarray]:
-    train = _shuffled_rows(dataset.train, label, "train")
+    train = shuffled_rows(dataset.train, label, "train")
     if dataset.listed is not None:
         train = train[np.isin(train, dataset.listed)]
     if settings.tuning.enabled:
         kept = len(train) - max(1, int(len(train) * HELD_OUT_SHARE))
         train, test = train[:kept], train[kept:]
     else:
-        test = _shuffled_rows(dataset.test, label, "test")
+        test = shuffled_rows(dataset.test, label, "test")
     if not (len(train) and len(test)):
         raise UserError(
             f"The class '{dataset.class_names[label]}' has {len(train)} training and {len(test)} test images. "

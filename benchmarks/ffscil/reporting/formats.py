@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from ffscil.reporting.table import Cell, Number, Table
 
-INTERVAL_NOTE = "Each figure is a mean over seeds with its 95% Student's t interval; Gap's is paired by seed."
+INTERVAL_NOTE = "Each figure is a mean over seeds with its 95% Student's t interval; a difference's is paired by seed."
 
 
 def spreadsheet_text(value: object) -> object:

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from ffscil.errors import UserError, match_name, unknown
 from ffscil.files import package_dir, read_toml
 from ffscil.plan import RunPlan, default_settings, describe, normalised, plan_run
-from ffscil.registry import MethodInfo, find_dataset, find_method, find_profile, method_names
+from ffscil.registry import MethodInfo, find_dataset, find_method, find_profile, method_names, studies
 from ffscil.settings import Natural, Section, validated
 
 
@@ -75,7 +75,10 @@ def load_experiment(name_or_path: str) -> Experiment:
     if name_or_path.lower().endswith(".toml") or "/" in name_or_path:
         path = Path(name_or_path).expanduser()
     else:
-        path = experiment_files()[match_name("experiment", name_or_path, experiment_files())]
+        name = match_name("experiment", name_or_path, [*experiment_files(), *studies()])
+        if name in studies():
+            raise UserError(f"{name} is a study, and has no experiment file. Give its name to `ffscil sweep`.")
+        path = experiment_files()[name]
     if not (content := read_toml(path)):
         raise UserError(f"The experiment {path} is empty. Give it at least an `about` line or a list of `methods`.")
     return validated(Experiment, content, what=f"experiment {path}")

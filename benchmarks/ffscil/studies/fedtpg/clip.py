@@ -1,0 +1,108 @@
+"""A frozen CLIP from `transformers`, whose text encoder takes a learned prompt."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ffscil.backbones.loading import feature_signature
+from ffscil.backbones.memo import FeatureMemo
+from ffscil.backbones.pixels import resized, unit_range
+from ffscil.backbones.store import FeatureStore
+from ffscil.backbones.text import load_pretrained
+from ffscil.backbones.weights import missing_weights
+from ffscil.devices import Compute
+from ffscil.errors import UserError
+from ffscil.method import image_tensor
+from ffscil.tensors import digest, row_digests
+
+MEAN, DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)  # OpenAI's
+PLACEHOLDER = "X"
+
+
+class FrozenClip:
+    def __init__(
+        self, model: Any, tokenizer: Any, compute: Compute, normalisation: Sequence[Any] = (MEAN, DEVIATION)
+    ) -> None:
+        self.side: int = model.config.vision_config.image_size
+        self.width: int = model.config.text_config.hidden_size
+        if model.config.projection_dim != self.width:
+            raise UserError("This CLIP's text features and token embeddings differ in width. Set clip to another.")
+        self.model, self.tokenizer, self.device = model.to(compute.device), tokenizer, compute.device
+        self._mean, self._deviation = (torch.tensor(v, device=self.device).view(3, 1, 1) for v in normalisation)
+        self._memo = FeatureMemo(self.device)
+        self._compute, self._normalisation = compute, normalisation
+        self._texts: dict[tuple[str, ...], Tensor] = {}
+
+    def freeze(self) -> "FrozenClip":
+        self.model.eval().requires_grad_(False)
+        signature = f"{self.model.config.vision_config}{digest(self.model.state_dict())}{self._normalisation}"
+        self._memo.store = FeatureStore("frozen", feature_signature(signature, self._compute))
+        return self
+
+    def encode_images(self, images: Tensor) -> Tensor:
+        pixels = (resized(unit_range(images), self.side, "bicubic").clamp(0, 1) - self._mean) / self._deviation
+        return functional.normalize(self.model.visual_projection(self.model.vision_model(pixels).pooler_output))
+
+    def image_features(self, pixels: np.ndarray) -> Tensor:
+        """Remembered, which is exact, since nothing is augmented."""
+        images = image_tensor(pixels, self.device)
+        return self._memo.lookup(row_digests(images), lambda chosen: self.encode_images(images[chosen]))
+
+    def encode_texts(self, texts: Sequence[str], prompt: Tensor | None = None) -> Tensor:
+        """Unit features. `prompt` replaces the embeddings of the first tokens after the start."""
+        # Attention is causal, so padding to the longest text gives what padding to 77 does.
+        most = self.model.config.text_config.max_position_embeddings
+        tokens = self.tokenizer(list(texts), padding=True, truncation=True, max_length=most, return_tensors="pt")
+
+        def with_prompt(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
+            if prompt is None:
+                return embedded
+            return torch.cat([embedded[:, :1], prompt.expand(len(embedded), -1, -1), embedded[:, 1 + len(prompt) :]], 1)
+
+        with self.model.text_model.embeddings.token_embedding.register_forward_hook(with_prompt):
+            pooled = self.model.text_model(input_ids=tokens["input_ids"].to(self.device)).pooler_output
+        return functional.normalize(self.model.text_projection(pooled))
+
+    def text_features(self, template: str, names: Sequence[str]) -> Tensor:
+        texts = tuple(template.replace("{}", name) for name in names)
+        if texts not in self._texts:
+            self._texts[texts] = self.encode_texts(texts)
+        return self._texts[texts]
+
+    def prompted(self, prompt: Tensor, names: Sequence[str]) -> Tensor:
+        """[SOS, P, name, ".", EOS] for each name."""
+        return self.encode_texts([f"{f'{PLACEHOLDER} ' * len(prompt)}{name}." for name in names], prompt)
+
+    def logits(self, images: Tensor, texts: Tensor) -> Tensor:
+        return self.model.logit_scale.exp() * images @ texts.T
+
+
+def load_clip(name: str, compute: Compute) -> FrozenClip:
+    """From the hub or a folder."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    folder = Path(name).expanduser()
+    source = str(folder) if folder.is_dir() else name
+    try:
+        kind = load_pretrained(transformers.AutoConfig, source).model_type
+        if kind != "clip":
+            raise ValueError(f"it is a {kind}, and no CLIP")
+        model = load_pretrained(transformers.CLIPModel, source).float()
+        tokenizer = load_pretrained(transformers.AutoTokenizer, source)
+        config = transformers.utils.cached_file(
+            source, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
+        )
+        stated = json.loads(Path(config).read_bytes()) if config else {}
+    except Exception as error:
+        raise missing_weights(name, "clip", error) from error
+    return FrozenClip(
+        model, tokenizer, compute, (stated.get("image_mean", MEAN), stated.get("image_std", DEVIATION))
+    ).freeze()

@@ -1,0 +1,96 @@
+"""Federated averaging of a prompt learner, over clients with disjoint classes."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn import functional
+
+from ffscil.method import Phase, Update
+from ffscil.tensors import Tensors, group_of, grouped
+
+from .clip import FrozenClip
+from .generator import FixedPrompt, PromptGenerator
+from .settings import TpgSettings
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Images' features, to be told apart among these names alone."""
+
+    names: list[str]
+    template: str
+    features: Tensor
+    labels: Tensor
+
+    def among(self, block: range) -> "Problem":
+        kept = (self.labels >= block.start) & (self.labels < block.stop)
+        names = self.names[block.start : block.stop]
+        return Problem(names, self.template, self.features[kept], self.labels[kept] - block.start)
+
+
+def knowledge_loss(prompted: Tensor, templated: Tensor) -> Tensor:
+    """KgCoOp's: 1 - mean cos(t_c, the template's feature of c)."""
+    return 1 - (prompted * templated).sum(1).mean()
+
+
+@dataclass(frozen=True)
+class PromptFederation:
+    settings: TpgSettings
+    clip: FrozenClip
+
+    def _learner(self) -> nn.Module:
+        if self.settings.method == "fedtpg":
+            return PromptGenerator(self.clip.width, self.settings.prompt_length, self.settings.heads)
+        return FixedPrompt(self.clip.width, self.settings.prompt_length)
+
+    @cached_property
+    def _template(self) -> nn.Module:
+        with torch.device("meta"):  # it draws no random numbers, so a resumed run draws the same ones
+            return self._learner()
+
+    def initial_state(self) -> Tensors:
+        return {} if self.settings.method == "zero-shot" else dict(self._learner().state_dict())
+
+    def class_features(self, weights: Tensors, problem: Problem) -> Tensor:
+        if not weights:
+            return self.clip.text_features(problem.template, problem.names)
+        prompt = functional_call(self._template, weights, self.clip.text_features("{}", problem.names))
+        return self.clip.prompted(prompt, problem.names)
+
+    def broadcast(self, state: Tensors, phase: Phase) -> Tensors:
+        return state
+
+    def client_update(self, message: Tensors, private: Tensors, data: Problem, phase: Phase) -> Update:
+        """One epoch. A client keeps its momentum, and its schedule counts only its own rounds."""
+        settings, own_rounds = self.settings, private.get("rounds", torch.zeros(()))
+        learned = {name: tensor.clone().requires_grad_() for name, tensor in message.items()}
+        rate = settings.rate * (1 + math.cos(math.pi * float(own_rounds) / settings.rounds)) / 2
+        optimiser = torch.optim.SGD(learned.values(), rate, settings.momentum, weight_decay=settings.weight_decay)
+        for name, buffer in group_of(private, "momentum").items():
+            optimiser.state[learned[name]]["momentum_buffer"] = buffer.clone()
+        losses = []
+        for rows in torch.randperm(len(data.labels)).split(settings.batch_size):
+            texts = self.class_features(learned, data)
+            loss = functional.cross_entropy(self.clip.logits(data.features[rows], texts), data.labels[rows])
+            if settings.method == "fedkgcoop":
+                loss = loss + settings.knowledge_weight * knowledge_loss(texts, self.class_features({}, data))
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.detach())
+        buffers = {name: optimiser.state[t]["momentum_buffer"] for name, t in learned.items() if settings.momentum}
+        private = grouped("momentum", buffers) | {"rounds": own_rounds + 1}
+        return Update(learned, private, {"loss": float(torch.stack(losses).mean())})
+
+    def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
+        """The plain mean, whatever the clients' sizes."""
+        return {name: torch.stack([message[name] for message in messages]).mean(0) for name in state}
+
+    @torch.no_grad()
+    def accuracy(self, state: Tensors, problem: Problem) -> float:
+        answers = (problem.features @ self.class_features(state, problem).T).argmax(1)
+        return 100 * float((answers == problem.labels).float().mean())

@@ -1,0 +1,63 @@
+"""A study's records on one data set, on their way into a report."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ffscil.plan import describe, portable
+from ffscil.reporting.document import Document, Plot
+from ffscil.reporting.figures import COLOURS, MARKERS
+from ffscil.reporting.table import Table
+from ffscil.studies.record import StudyRecord
+
+
+def draw_series(axes: Axes, x: Sequence[float], y: Sequence[float], name: str, index: int, line: str = "-") -> None:
+    colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)]
+    axes.plot(x, y, gid=name, color=colour, marker=marker, linestyle=line, linewidth=0.9, markersize=3.2)
+    axes.grid(True)
+
+
+@dataclass(frozen=True)
+class Findings:
+    document: Document
+    settings: Mapping[str, Any]
+    overrides: Mapping[str, Any]
+    records: list[StudyRecord]
+    cases: int
+
+    def of(self, **changes: Any) -> list[StudyRecord]:
+        """The records of one case, by seed."""
+        wanted = portable({**self.settings, **changes})
+        return sorted((record for record in self.records if record.settings == wanted), key=lambda record: record.seed)
+
+    @property
+    def dataset(self) -> str:
+        return self.records[0].dataset
+
+    @property
+    def scale(self) -> str:
+        return f"{self.records[0].data_label}, profile {self.records[0].profile}"
+
+    @property
+    def _seeds(self) -> int:
+        return len({record.seed for record in self.records})
+
+    @property
+    def context(self) -> str:
+        changed = f" with {describe(portable(self.overrides))}" if self.overrides else ""
+        return f"{self.scale}{changed}; {self._seeds} seed{'s' * (self._seeds != 1)}."
+
+    def add_table(self, name: str, title: str, table: Table, show: bool = False) -> None:
+        missing = self.cases * self._seeds - len(self.records)
+        notes = [*table.notes, *self.records[0].notes]
+        notes += [f"{missing} runs are missing (a dash, or fewer seeds). Repeat the sweep to fill them."] * (
+            missing > 0
+        )
+        table = replace(table, name=f"{self.dataset}_{name}", title=title, context=self.context, notes=notes)
+        self.document.add_table(table, show)
+
+    def add_plot(self, name: str, title: str, draw: Callable[["Findings"], Figure]) -> None:
+        self.document.add_plot(Plot(f"{self.dataset}_{name}", title, self.context, None, self.scale), draw, self)

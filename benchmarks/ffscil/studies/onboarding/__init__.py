@@ -1,0 +1,1 @@
+"""Onboarding a site with unlabelled records, after the federation has gone offline."""

@@ -1,0 +1,46 @@
+"""The onboarding study: each run is one seed of the whole procedure, with all its baselines."""
+
+from pathlib import Path
+from typing import Any
+
+from ffscil.registry import datasets
+from ffscil.studies.findings import Findings
+from ffscil.studies.study import Changes, Setup, Source, Study
+from ffscil.studies.trial import Trial
+
+from .bundle import BUNDLE_FILE, Bundle
+from .data import Table, load_source, split
+from .federation import BaseFederation
+from .report import add_results
+from .scoring import Scorer
+from .settings import OnboardingSettings
+
+
+class Onboarding(Study):
+    Settings = OnboardingSettings
+
+    def dataset_names(self) -> list[str]:
+        return ["csv", "bearings", *datasets()]
+
+    def dataset_at(self, data: Path) -> str | None:
+        return "csv" if data.is_file() or data.suffix.lower() in (".csv", ".tsv") else None
+
+    def cases(self, setup: Setup) -> list[Changes]:
+        return [{}]
+
+    def source(self, setup: Setup, settings: OnboardingSettings) -> Source:
+        return load_source(setup, settings)
+
+    def measure(self, trial: Trial, settings: OnboardingSettings, content: Table) -> dict[str, Any]:
+        parts = split(content, settings, trial.seed, trial.compute.device)
+        federation = BaseFederation(settings, len(content.columns), content.old)
+        state = trial.federate(
+            federation, federation.initial_state, federation.phases(), lambda _: enumerate(parts.sites)
+        )
+        Bundle(state, content.columns, content.names[: content.old], settings).write(trial.directory / BUNDLE_FILE)
+        with trial.seeded("scoring"):
+            figures = Scorer(trial, state, parts, content.old, settings).figures()
+        return figures | {"old_classes": content.names[: content.old], "arriving_classes": content.names[content.old :]}
+
+    def describe(self, findings: Findings) -> None:
+        add_results(findings)

@@ -1,0 +1,224 @@
+"""The method's two kinds of upload, and the baselines, as steps of the round loop."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from ffscil.method import Phase, Update
+from ffscil.studies.trial import rounds
+from ffscil.tensors import Tensors
+
+from .algebra import Episode, adapt, certainty, orthonormal, predict, prompted, shift_discount, square_loss
+from .channel import privatised, quantised, restored
+from .population import Population
+from .settings import OneRoundSettings
+
+SHARED = ("head", "basis", "prompt")
+
+
+@dataclass(frozen=True)
+class Learner:
+    """The full meta-gradient of the query loss, through the ridge solution. The server takes an Adam step."""
+
+    settings: OneRoundSettings
+    population: Population
+    learned: ClassVar[tuple[str, ...]] = SHARED
+
+    def initial_basis(self) -> Tensor:
+        return orthonormal(torch.randn(self.population.width, self.settings.rank))
+
+    def initial_state(self) -> Tensors:
+        width = self.population.width
+        state = {
+            "fixed/lift": orthonormal(torch.randn(width, min(width, self.settings.prompt_width))),
+            "head": torch.zeros(width, self.population.outputs),
+            "basis": self.initial_basis(),
+        }
+        state |= {
+            "prompt": torch.zeros(state["fixed/lift"].shape[1]),
+            "fixed/reference": self.population.public.mean(0),
+        }
+        size = sum(state[name].numel() for name in self.learned)
+        return state | {"adam/first": torch.zeros(size), "adam/second": torch.zeros(size)}
+
+    def phases(self) -> list[Phase]:
+        return rounds(self.settings.rounds)
+
+    def broadcast(self, state: Tensors, phase: Phase) -> Tensors:
+        # What never changes goes in a group, which each client downloads once.
+        message = {name if name in self.learned else f"fixed/{name}": state[name] for name in SHARED}
+        names = ["fixed/lift", *["fixed/reference"] * bool(self.settings.shift_weight)]
+        return message | {name: state[name] for name in names}
+
+    def client_update(self, message: Tensors, private: Tensors, data: list[Episode], phase: Phase) -> Update:
+        settings = self.settings
+        state = message | {name: message[f"fixed/{name}"] for name in SHARED if name not in self.learned}
+        vectors, weights, losses = zip(*(self._weighted(state, episode, phase) for episode in data), strict=True)
+        weight = torch.stack(weights)
+        vector = privatised(weight @ torch.stack(vectors) / weight.sum(), settings.clip, settings.noise)
+        upload = {"weight": weight.sum()}
+        if settings.bits == 32:
+            upload["vector"] = vector
+        else:
+            upload["vector"], upload["scale"] = quantised(vector, settings.bits)
+        return Update(upload, losses={"loss": float(torch.stack(losses).mean())})
+
+    def _weighted(self, state: Tensors, episode: Episode, phase: Phase) -> tuple[Tensor, Tensor, Tensor]:
+        vector, covariance, loss = self.summary(state, episode, phase)
+        weight = certainty(covariance, self.settings.weighting)
+        if self.settings.shift_weight:
+            distance = (episode.support.mean(0) - state["fixed/reference"]).norm()
+            weight = weight * shift_discount(distance, self.settings.shift_weight)
+        return vector, weight, loss.detach()
+
+    def _query_loss(self, state: Tensors, episode: Episode) -> tuple[Tensor, Tensor]:
+        coefficients, covariance = adapt(state, episode, self.settings.ridge)
+        return square_loss(predict(state, coefficients, episode.query), episode.query_targets), covariance
+
+    def summary(self, state: Tensors, episode: Episode, phase: Phase) -> tuple[Tensor, Tensor, Tensor]:
+        """The vector to upload, the coefficients' covariance, and a loss to log."""
+        learned = {name: state[name].detach().requires_grad_() for name in self.learned}
+        loss, covariance = self._query_loss(state | learned, episode)
+        return torch.cat([one.flatten() for one in torch.autograd.grad(loss, [*learned.values()])]), covariance, loss
+
+    def upload_length(self, state: Tensors) -> int:
+        return len(state["adam/first"])
+
+    def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
+        vectors = [
+            restored(m["vector"], m["scale"], self.settings.bits, self.upload_length(state))
+            if "scale" in m
+            else m["vector"]
+            for m in messages
+        ]
+        weights = torch.stack([message["weight"] for message in messages])
+        return self.stepped(state, weights @ torch.stack(vectors) / weights.sum(), phase)
+
+    def decay(self, phase: Phase) -> float:
+        return (1 + math.cos(math.pi * phase.round / phase.task.rounds)) / 2
+
+    def stepped(self, state: Tensors, mean: Tensor, phase: Phase) -> Tensors:
+        change, first, second = torch.zeros_like(mean), state["adam/first"].clone(), state["adam/second"].clone()
+        adam(
+            [change], [mean], [first], [second], [], [torch.tensor(float(phase.round), device="cpu")],
+            amsgrad=False, beta1=0.9, beta2=0.999, lr=self.settings.rate * self.decay(phase), weight_decay=0.0,
+            eps=1e-8, maximize=False,
+        )  # fmt: skip
+        return self.moved(state, change) | {"adam/first": first, "adam/second": second}
+
+    def moved(self, state: Tensors, change: Tensor) -> Tensors:
+        parts = change.split([state[name].numel() for name in self.learned])
+        state = state | {
+            name: state[name] + part.view_as(state[name]) for name, part in zip(self.learned, parts, strict=True)
+        }
+        return state | {"basis": orthonormal(state["basis"])} if "basis" in self.learned else state
+
+    def personalised(self, state: Tensors, episode: Episode) -> Tensor:
+        """Predictions for the queries, from the support alone."""
+        return predict(state, adapt(state, episode, self.settings.ridge)[0], episode.query)
+
+
+class Coefficients(Learner):
+    """The paper's upload of (a, omega). It names a point of w_g + span(B), so only w_g can move, and only along B."""
+
+    learned = ("head",)
+
+    def summary(self, state: Tensors, episode: Episode, phase: Phase) -> tuple[Tensor, Tensor, Tensor]:
+        coefficients, covariance = adapt(state, episode, self.settings.ridge)
+        loss = square_loss(predict(state, coefficients, episode.query), episode.query_targets)
+        return coefficients.flatten(), covariance, loss
+
+    def upload_length(self, state: Tensors) -> int:
+        return state["basis"].shape[1] * state["head"].shape[1]
+
+    def stepped(self, state: Tensors, mean: Tensor, phase: Phase) -> Tensors:
+        step = state["basis"] @ mean.view(state["basis"].shape[1], -1)
+        return state | {"head": state["head"] + self.decay(phase) * step}
+
+
+class RandomBasis(Learner):
+    learned = ("head", "prompt")
+
+
+class PcaBasis(RandomBasis):
+    def initial_basis(self) -> Tensor:
+        # Not centred: the mean's direction is what lets a client shift its class priors.
+        public = self.population.public
+        return torch.linalg.eigh(public.T @ public).eigenvectors[:, -self.settings.rank :].contiguous()
+
+
+class PromptOnly(RandomBasis):
+    def initial_basis(self) -> Tensor:
+        return torch.zeros(self.population.width, 0)
+
+
+class FedAvg(Learner):
+    """Several exchanges for each episode, each with local, clipped SGD steps on all shared parameters."""
+
+    def phases(self) -> list[Phase]:
+        exchanges = [rounds(self.settings.rounds, f"exchange {number}") for number in range(self.settings.exchanges)]
+        return [phase for of_round in zip(*exchanges, strict=True) for phase in of_round]
+
+    def summary(self, state: Tensors, episode: Episode, phase: Phase) -> tuple[Tensor, Tensor, Tensor]:
+        learned = {name: state[name].clone().requires_grad_() for name in SHARED}
+        optimiser = torch.optim.SGD(learned.values(), self.settings.local_rate * self.decay(phase))
+        for _ in range(self.settings.local_steps):
+            loss, covariance = self._query_loss(state | learned, episode)
+            optimiser.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(learned.values(), 1.0)
+            optimiser.step()
+        return torch.cat([(learned[name].detach() - state[name]).flatten() for name in SHARED]), covariance, loss
+
+    def stepped(self, state: Tensors, mean: Tensor, phase: Phase) -> Tensors:
+        return self.moved(state, mean)
+
+
+class Reptile(PromptOnly):
+    """Gradient steps on the whole head, from a shared start that moves towards the clients' ends."""
+
+    learned = ("head",)
+
+    def _descended(self, state: Tensors, features: Tensor, targets: Tensor) -> Tensor:
+        head, features = state["head"], prompted(state, features)
+        rate = 1 / torch.linalg.eigvalsh(features @ features.T)[-1].clamp(min=1e-12)  # the largest stable step, halved
+        for _ in range(self.settings.local_steps):
+            head = head - rate * (features.T @ (features @ head - targets))
+        return head
+
+    def summary(self, state: Tensors, episode: Episode, phase: Phase) -> tuple[Tensor, Tensor, Tensor]:
+        features = torch.cat([episode.support, episode.query])
+        targets = torch.cat([episode.support_targets, episode.query_targets])
+        change = state["head"] - self._descended(state, features, targets)
+        return change.flatten(), torch.zeros(0, 0), square_loss(prompted(state, features) @ state["head"], targets)
+
+    def personalised(self, state: Tensors, episode: Episode) -> Tensor:
+        return prompted(state, episode.query) @ self._descended(state, episode.support, episode.support_targets)
+
+
+class Known(Learner):
+    """The true w_g and B of the synthetic data, under which the paper states its rate."""
+
+    def initial_state(self) -> Tensors:
+        return super().initial_state() | self.population.truth
+
+    def phases(self) -> list[Phase]:
+        return []
+
+
+# The oracle is the meta-gradient with one client that holds everybody's episodes.
+LEARNERS: dict[str, type[Learner]] = {
+    "meta-gradient": Learner,
+    "coefficients": Coefficients,
+    "prompt-only": PromptOnly,
+    "random-basis": RandomBasis,
+    "pca-basis": PcaBasis,
+    "fedavg": FedAvg,
+    "reptile": Reptile,
+    "oracle": Learner,
+    "known": Known,
+}
