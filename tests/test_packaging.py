@@ -71,3 +71,8 @@ def test_make_passes_awkward_values_as_text(tmp_path):
     lines = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, check=True).stderr.splitlines()
     assert {f"--data={awkward}", f"{awkward}/table1", "a=1", "b=2"} <= set(lines)
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_core_imports_no_study():
+    for path in (ROOT / "benchmarks").rglob("*.py"):
+        assert "studies" in path.parts or not re.search(r"(from|import) ffscil\.studies\b", path.read_text()), path

@@ -59,10 +59,12 @@ settings = { shots = 1 }
 
 
 @pytest.fixture
-def address(tmp_path):
+def address(tmp_path, monkeypatch):
+    head = private_head(tmp_path)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", head["RAY_AUTH_TOKEN"])
     with subprocess.Popen(
         [sys.executable, "-c", CLUSTER],
-        env=os.environ | private_head(tmp_path),
+        env=os.environ | head,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

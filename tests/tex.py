@@ -1,6 +1,7 @@
 """Compiling generated tables. `python tests/tex.py FOLDER` checks every table below a folder."""
 
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,13 @@ def compile_tables(paths, folder):
     log = (folder / "tables.log").read_text(errors="replace")
     assert (folder / "tables.pdf").exists(), log[-900:]
     return re.findall(r"^(?:!|Overfull|.*Float too large).*", log, re.M)
+
+
+def check_report(folder, table, figure):
+    """The named files are there, and where there is a TeX engine, every table compiles."""
+    assert all((folder / name).stat().st_size for name in (f"{table}.csv", f"{table}.tex", f"{figure}.png"))
+    if shutil.which("pdflatex"):
+        assert compile_tables(sorted(folder.glob("*.tex")), folder) == []
 
 
 if __name__ == "__main__":

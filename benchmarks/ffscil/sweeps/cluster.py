@@ -1,6 +1,7 @@
 """Reaching Ray, and what a run asks of it."""
 
 import os
+import secrets
 import site
 import socket
 import tempfile
@@ -54,13 +55,17 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def private_head(home: Path) -> dict[str, str]:
-    """The environment of a head node that contacts no other host.
+    """The environment of a head node that stays on loopback, reports nothing, and has a token of its own.
 
     Even with usage reporting off, a head asks the clouds' metadata services where it runs, unless its home folder has
     a cluster configuration.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return LOOPBACK_ONLY | {"RAY_USAGE_STATS_ENABLED": "0", "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    return (
+        LOOPBACK_ONLY
+        | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        | {"RAY_USAGE_STATS_ENABLED": "0", "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    )
 
 
 def check_address(address: str) -> None:
@@ -96,7 +101,5 @@ def connected(address: str) -> Iterator[Any]:
             try:
                 ray.init(address, logging_level="ERROR", log_to_driver=False, **options)
             except (ConnectionError, RuntimeError, ValueError) as error:
-                raise UserError(
-                    f"Cannot join Ray at {address}: {error} Every node needs the same Ray and Python as this one."
-                ) from error
+                raise UserError(f"Cannot join Ray at {address}: {error}") from error
         yield ray

@@ -124,7 +124,8 @@ def _tradeoff(findings: Findings) -> Figure:
     figure, (axes,) = panels(1, 2.4, legend_entries=len(LABELS))
     sweeps = findings.records[0].figures["sweeps"]
     for index, (method, label) in enumerate(LABELS.items()):
-        paths = [("sweeps", method, at) for at in range(len(sweeps.get(method, [])))] or [("labelled", method)]
+        swept = [("sweeps", method, at) for at in range(len(sweeps.get(method, [])))]
+        paths: list[Any] = swept or [("labelled", method)]
         new, old = ([_at(findings, *path, side).mean for path in paths] for side in ("new", "old"))
         draw_series(axes, new, old, label, index, "-" if method in sweeps else "")
     axes.set(xlabel="New-class accuracy (%)", ylabel="Old-class accuracy (%)")

@@ -141,7 +141,7 @@ class Coefficients(Learner):
 
 
 class RandomBasis(Learner):
-    learned = ("head", "prompt")
+    learned: ClassVar[tuple[str, ...]] = ("head", "prompt")
 
 
 class PcaBasis(RandomBasis):
@@ -185,7 +185,7 @@ class Reptile(PromptOnly):
 
     def _descended(self, state: Tensors, features: Tensor, targets: Tensor) -> Tensor:
         head, features = state["head"], prompted(state, features)
-        rate = 1 / torch.linalg.eigvalsh(features @ features.T)[-1].clamp(min=1e-12)  # the largest stable step, halved
+        rate = 1 / torch.linalg.eigvalsh(features @ features.T)[-1].clamp(min=1e-12)  # half the largest stable one
         for _ in range(self.settings.local_steps):
             head = head - rate * (features.T @ (features @ head - targets))
         return head

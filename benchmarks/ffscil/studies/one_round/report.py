@@ -44,7 +44,8 @@ def energy(flops: float, sent_bytes: float, joules_per_byte: float) -> float:
 
 def law_slope(points: Sequence[tuple[float, float]]) -> float:
     """Of log excess risk against log(sigma^2 r / K)."""
-    return float(np.polyfit(*np.log(points).T, 1)[0])
+    predicted, measured = np.log(points).T
+    return float(np.polyfit(predicted, measured, 1)[0])
 
 
 def add_results(findings: Findings) -> None:
@@ -167,5 +168,7 @@ def _law(findings: Findings) -> Figure:
         axes.plot(predicted, predicted, color="0.6", linewidth=0.6)
         draw_series(axes, predicted, measured, f"r = {rank}", index, "")
     axes.set(xscale="log", yscale="log", xlabel="sigma^2 r / K", ylabel="Excess risk")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
     add_legend(figure)
     return figure
