@@ -23,6 +23,7 @@ help:
 	@echo "make all-tables    all of those, and the audit"
 	@echo "make onboarding    a companion study; likewise: $(filter-out onboarding,$(STUDIES))"
 	@echo "    with PROFILE= METHODS= SEEDS= DATA= DATASET= SET= RESULTS= OUT= RAY= WANDB=1"
+	@echo "make reports       rebuild reports/reference from results/reference"
 	@echo "make test          the tests that need no network; make test-hub: those with pretrained weights"
 	@echo "make lint          ruff and mypy"
 
@@ -44,6 +45,17 @@ $(EXPERIMENTS) $(STUDIES): .venv/installed
 
 audit: .venv/installed
 	@$(BIN)/ffscil audit $(call option,--results,RESULTS) --out $(call quote,$(FOLDER)/audit)
+
+# Every report of the stored records.
+reports: OUT = reports/reference
+reports: REPORT = $(BIN)/ffscil report --profile laptop --results results/reference
+reports: .venv/installed
+	@for name in table1 ablation calib-ablation costs onboarding one-round; do \
+	  $(REPORT) $$name --out $(call quote,$(FOLDER))/$$name >/dev/null || exit; \
+	done
+	@$(REPORT) table1 --set shots=1 --methods uopp,fed-dualp,fed-ncm,fed3r,teen,fed-calib \
+	  --out $(call quote,$(FOLDER)/table1-1shot) >/dev/null
+	@$(BIN)/ffscil audit --results results/reference --out $(call quote,$(FOLDER)/audit) >/dev/null
 
 all-tables: $(EXPERIMENTS) audit
 

@@ -90,7 +90,12 @@ def sweep(args: Namespace) -> int:
         memory = find_profile(request.profile).gigabytes_per_run if args.memory is None else args.memory
         resources = Resources(args.cpus or 1, args.gpus, memory)
         failures = distributed.sweep(
-            plans, args.data, args.results, args.ray, resources, lambda run: _execute(run, True, tracker)
+            plans,
+            args.data,
+            args.results,
+            args.ray,
+            resources,
+            lambda run: _execute(run, True, tracker) if tracker else run.directory,
         )
     else:
         failures = local.sweep(plans, args.data, args.results, lambda run, wait: _execute(run, wait, tracker))

@@ -61,6 +61,7 @@ class Document:
             figure.suptitle(
                 ", ".join(filter(None, [plot.protocol and f"{plot.protocol} protocol", plot.scale])),
                 color="0.35",
+                wrap=True,
             )
             for suffix, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
                 figure.savefig(content := io.BytesIO(), format=suffix, dpi=220, metadata=metadata)

@@ -94,7 +94,7 @@ def _costs(findings: Findings) -> Table:
         energies = [Number([millijoules(record, price) for record in records], 3) for price in JOULES_PER_BYTE]
         rows.append([label, *counts, flops, *energies])
     columns = [Column(name, better=-1) for name in ("Uploads", "Bytes up", "Bytes down", "MFLOP")]
-    columns += [Column(f"{price * 1e9:g} nJ/B", ("Energy proxy (mJ)",), -1) for price in JOULES_PER_BYTE]
+    columns += [Column(f"mJ at {price * 1e9:g} nJ/B", ("Energy proxy",), -1) for price in JOULES_PER_BYTE]
     note = (
         f"Bytes and FLOPs (matrix products, without the encoder) are measured. The energy proxy assumes "
         f"{JOULES_PER_FLOP * 1e12:g} pJ per FLOP, and each of three prices per byte."
