@@ -66,7 +66,7 @@ def test_resumes_exactly_after_kills_all_through_the_run(lab, name, monkeypatch)
             run.execute()
         except Killed:
             kills += 1
-    assert kills >= 4
+    assert kills >= len(lab.trace(name).record.exchanges) // 2 + 1
     assert toy.outcome(run.directory) == unbroken
 
 
@@ -110,8 +110,9 @@ def test_survives_single_images_empty_rounds_and_classes_that_nobody_holds(lab, 
         "federation.few_shot_images": "own",
         "federation.dropout": 0.5,
     }
-    record = lab.trace(name, **harsh).record
-    assert record.never_held and any(not exchange.clients for exchange in record.exchanges)
+    trace = lab.trace(name, **harsh)
+    record, rounds = trace.record, [(task, index) for task in trace.tasks for index in range(task.rounds)]
+    assert record.never_held and any(not trace.partition.audience(*one, "drawn") for one in rounds)
     assert [task.ways for task in record.shape.tasks] == [4, 3, 1]
     for score in record.sessions[-1].protocols.values():
         assert not any(score.correct[label] for label in record.never_held)

@@ -120,6 +120,11 @@ def test_grouping_finds_separate_blobs(count):
     assert sorted(row[row >= 0].unique().tolist() for row in groups) == [[number] for number in range(count)]
 
 
+def test_one_long_cloud_is_rarely_split():
+    clouds = torch.randn(6, 24, 5) * 0.3 ** torch.arange(5)
+    assert sum(int(group(cloud, SETTINGS).max() > 0) for cloud in clouds) <= 1
+
+
 @pytest.mark.parametrize(("count", "expected"), [(0, []), (3, [-1] * 3), (5, [0] * 5)])
 def test_grouping_few_or_equal_records(count, expected):
     assert group(torch.ones(count, 6), SETTINGS).tolist() == expected
@@ -215,3 +220,10 @@ def test_doubtful_tables_are_refused(tmp_path, text, cause):
     (path := tmp_path / "table.csv").write_text(text)
     with pytest.raises(UserError, match=cause):
         read_table(path).numbers(["a", "b"])
+
+
+def test_with_no_arriving_class_the_bundle_has_them_all(study, cli, tmp_path):
+    words = [*study.words, "--set", "arriving=0", "--results", tmp_path]
+    code, directory, _ = cli("sweep", *words)
+    assert code == 0 and read_bundle(tmp_path / directory.strip()).classes == NAMES
+    assert "The base federation" in cli("report", *words, "--out", tmp_path / "out")[1]

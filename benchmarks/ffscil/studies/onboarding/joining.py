@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -20,6 +21,7 @@ from .networks import descent, layer, logits, logits_of, novelty, reconstruction
 from .settings import JoiningSettings
 
 UNASSIGNED = -1
+SAMPLE = 300  # points in a Gaussian draw, at most
 LWF_TEMPERATURE = 2.0
 EVERY_LAYER = ("first", "second", "old", "new")
 # Prototypes live in the representation, so it must stay as it is wherever they are used.
@@ -44,21 +46,29 @@ def screen(state: Tensors, values: Tensor) -> Screening:
 def group(representations: Tensor, settings: JoiningSettings) -> Tensor:
     """Each flagged record's group, or UNASSIGNED.
 
-    DBSCAN's radius is the one whose groups stand apart best. If none do, the records form a single group.
+    A few points of one long cloud also fall into groups by chance. So the groups must stand apart better than those of
+    every draw from a Gaussian of the same shape, or else the records form a single group.
     """
     points = representations.cpu().double().numpy()
     groups = np.full(len(points), UNASSIGNED)
     if len(points) >= settings.neighbours:
         if np.ptp(points, axis=0).any():
             points = PCA(min(settings.components, *points.shape), svd_solver="full").fit_transform(points)
-        spacing = NearestNeighbors(n_neighbors=settings.neighbours).fit(points).kneighbors(points)[0][:, -1]
-        radii = np.quantile(spacing, np.linspace(0.2, 1, 17)) * (1 + 1e-6) + 1e-9
-        candidates = [DBSCAN(radius, min_samples=settings.neighbours).fit_predict(points) for radius in radii]
-        separations = [separation(points, candidate) for candidate in candidates]
-        groups = candidates[int(np.argmax(separations))]
-        if max(separations) < settings.least_separation:
+        candidates = partitions(points, settings.neighbours)
+        groups = max(candidates, key=partial(separation, points))
+        size = (settings.chance_draws, min(len(points), SAMPLE), points.shape[1])
+        clouds = np.random.default_rng(0).normal(size=size) * points.std(0)
+        by_chance = (separation(cloud, one) for cloud in clouds for one in partitions(cloud, settings.neighbours))
+        if separation(points, groups) <= max(by_chance):
             groups = np.minimum(candidates[-3], 0)  # the sparsest tenth may stay out
     return torch.from_numpy(groups).to(representations.device)
+
+
+def partitions(points: np.ndarray, neighbours: int) -> list[np.ndarray]:
+    """DBSCAN's, at radii that span the points' own spacing."""
+    spacing = NearestNeighbors(n_neighbors=neighbours).fit(points).kneighbors(points)[0][:, -1]
+    radii = np.quantile(spacing, np.linspace(0.2, 1, 17)) * (1 + 1e-6) + 1e-9
+    return [DBSCAN(radius, min_samples=neighbours).fit_predict(points) for radius in radii]
 
 
 def separation(points: np.ndarray, groups: np.ndarray) -> float:

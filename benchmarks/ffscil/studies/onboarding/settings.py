@@ -13,7 +13,7 @@ class JoiningSettings(Section):
     configuration: Literal["global", "local", "dual"]
     components: Count
     neighbours: Annotated[int, Field(ge=2)]
-    least_separation: Positive
+    chance_draws: Count
     retained: Natural
     prototype_weight: Weight
     adaptation_rounds: Count
