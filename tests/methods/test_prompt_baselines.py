@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 import toy
-from ffscil.backbones import vit
+from ffscil.backbones import blocks
 from ffscil.methods.fed_codap import PARTS, orthogonality_penalty
 from ffscil.methods.fed_cprompt import contrastive_loss
 from ffscil.methods.fed_dualp import mixed_across_batch
@@ -46,13 +46,13 @@ def test_the_whole_state_is_trained_and_other_tasks_head_rows_stay(lab, name):
     ],
 )
 def test_what_each_block_attends_over(lab, monkeypatch, name, tokens, prefixes):
-    trace, seen, attend = lab.trace(name), [], vit._attend
+    trace, seen, attend = lab.trace(name), [], blocks.attend
 
-    def watched(attention, x, wanted, prefix, lora):
+    def watched(attention, x, projected, wanted, prefix, lora):
         seen.append((x.shape[1], 0 if prefix is None else prefix.shape[2]))
-        return attend(attention, x, wanted, prefix, lora)
+        return attend(attention, x, projected, wanted, prefix, lora)
 
-    monkeypatch.setattr(vit, "_attend", watched)
+    monkeypatch.setattr(blocks, "attend", watched)
     trace.method.predict(trace.ended[-1], torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8), trace.tasks[-1])
     assert seen[-6:] == [(tokens, length) for length in prefixes]
 
