@@ -1,6 +1,7 @@
 """The device and precision that a run computes in."""
 
 import platform
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -54,6 +55,13 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8
     probe = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
     return device.type == "cpu" and probe is not None and probe()
+
+
+def clock(device: torch.device) -> float:
+    """Seconds, once the device has finished its queued work."""
+    if device.type != "cpu":
+        getattr(torch, device.type).synchronize()
+    return time.perf_counter()
 
 
 def processor_name() -> str:

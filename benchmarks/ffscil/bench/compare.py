@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from ffscil.backbones.loading import keep_on_disk
-from ffscil.bench.flops import MatrixProduct, MeteredViT, clock
+from ffscil.bench.flops import MatrixProduct, MeteredViT
 from ffscil.console import say
 from ffscil.data import Dataset
-from ffscil.devices import device_name, processor_name
+from ffscil.devices import clock, device_name, processor_name
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.federation.loop import Federation
 from ffscil.federation.progress import Progress

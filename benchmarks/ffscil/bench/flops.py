@@ -1,6 +1,5 @@
 """FLOP rates: of the backbone's passes inside a run, and of this machine on a large matrix product."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -9,15 +8,9 @@ from torch import Tensor
 
 from ffscil.backbones.packed import PackedLinear, can_pack
 from ffscil.backbones.vit import EMPTY, PromptedViT, Slots
-from ffscil.devices import Compute
+from ffscil.devices import Compute, clock
 
 CPU_SIDE, ACCELERATOR_SIDE = 2048, 8192
-
-
-def clock(device: torch.device) -> float:
-    if device.type != "cpu":
-        getattr(torch, device.type).synchronize()
-    return time.perf_counter()
 
 
 @dataclass

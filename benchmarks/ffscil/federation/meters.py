@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from ffscil.devices import clock
 from ffscil.runs.record import History
 
 OTHER_WORK_LIMIT = 0.25  # cores that other processes may use, on average, before times are marked
@@ -33,9 +34,7 @@ class Meters:
         seconds.extend([0.0] * (task + 1 - len(seconds)))
         began = time.perf_counter()
         yield
-        if self.device.type != "cpu":
-            getattr(torch, self.device.type).synchronize()
-        seconds[task] += time.perf_counter() - began
+        seconds[task] += clock(self.device) - began
 
     def note(self, history: History) -> None:
         history.peak_memory_bytes = max(history.peak_memory_bytes, _peak_resident_bytes())

@@ -104,6 +104,8 @@ class Study(ABC):
 
     def planned(self, setup: Setup, methods: Sequence[str]) -> list[Changes]:
         """Each distinct case once."""
+        if "method" in setup.overrides:
+            raise UserError("Choose methods with --methods, and not with --set.")
         cases = list({hash_json(setup.settings | case): case for case in self.cases(setup)}.values())
         known = list(dict.fromkeys(case["method"] for case in cases if "method" in case))
         if methods and not known:

@@ -70,8 +70,6 @@ class FedTpg(Study):
         return "coop" if split_files(data) else None
 
     def cases(self, setup: Setup) -> list[Changes]:
-        if "method" in setup.overrides:
-            raise UserError("Choose methods with --methods, and not with --set.")
         return [{"method": method} for method in METHODS]
 
     def _collections(self, setup: Setup, settings: TpgSettings) -> tuple[list[Collection], str]:

@@ -18,7 +18,7 @@ LABELS = {
     "local": "LOCAL",
     "dual": "DUAL",
 }
-SETTINGS = {"labelled": "With labels, over all arrival patterns", "end_to_end": "End to end, without labels"}
+SETTINGS = {"labelled": "With labels", "end_to_end": "End to end"}
 SIDES = {"old": "Old", "new": "New"}
 
 
@@ -57,9 +57,7 @@ def _accuracy(findings: Findings) -> Table:
         return [*(_at(findings, setting, method, side) for side in SIDES), forgetting]
 
     better = {"Old": 1, "New": 1, "Forgetting": -1}
-    columns = [
-        Column(name, (heading,), way) for heading in ("With labels", "End to end") for name, way in better.items()
-    ]
+    columns = [Column(name, (heading,), way) for heading in SETTINGS.values() for name, way in better.items()]
     rows: list[Row] = [
         [label, *(c for one in SETTINGS for c in cells(one, method))] for method, label in LABELS.items()
     ]

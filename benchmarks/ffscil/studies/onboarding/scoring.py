@@ -12,6 +12,7 @@ from scipy.optimize import linear_sum_assignment
 from sklearn.metrics import adjusted_rand_score, roc_auc_score
 from torch import Tensor
 
+from ffscil.protocol.metrics import harmonic
 from ffscil.studies.trial import Trial
 from ffscil.tensors import Tensors, group_of
 
@@ -36,10 +37,6 @@ def matched_classes(groups: Tensor, labels: Tensor, count: int, arriving: Sequen
 
 def percent(right: Tensor) -> float:
     return 100 * float(right.float().mean())
-
-
-def harmonic(old: float, new: float) -> float:
-    return 2 * old * new / (old + new) if old + new else 0.0
 
 
 @dataclass(frozen=True)

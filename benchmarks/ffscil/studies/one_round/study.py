@@ -35,8 +35,6 @@ class OneRound(Study):
         return "clinc150" if (data / "data_full.json").is_file() else None
 
     def cases(self, setup: Setup) -> list[Changes]:
-        if "method" in setup.overrides:
-            raise UserError("Choose methods with --methods, and not with --set.")
         swept = [case for group in sweeps(setup.settings).values() for case in group]
         return [*comparisons(), *swept, *law() * (setup.dataset == "synthetic")]
 
