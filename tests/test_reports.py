@@ -317,3 +317,22 @@ def test_every_table_compiles_at_full_size(fake, tmp_path, monkeypatch):
         build_report(asked, records, {}).write(tmp_path / name)
     (tmp_path / "awkward.tex").write_text(latex.as_latex(awkward_table()))
     assert tex.compile_tables(sorted(tmp_path.rglob("*.tex")), tmp_path) == []
+
+
+@pytest.mark.parametrize("kind", ["costs", "times", "client-memory", "ablation"])
+def test_times_and_memory_from_different_hardware_never_mix(fake, kind):
+    def run(name, seed, device, size):
+        made = {"train_seconds": [60.0 * size], "test_seconds": [0.0], "peak_memory_bytes": size * 10**9}
+        record = fake(plan(name, seed), [50, 50], **made)
+        return record.model_copy(update={"provenance": record.provenance | {"device": device}})
+
+    on_cpu = [run("uopp", 0, "cpu", 7), run("fed-ncm", 0, "cpu", 3)]
+    on_gpu = [run("uopp", 1, "Big GPU", 1), run("uopp", 2, "Big GPU", 1), run("uopp", 3, "Big GPU", 1)]
+
+    def table(records):
+        files = build_report(request(kind=kind), records, {}).items[0].files
+        return next(content.decode() for name, content in files.items() if name.endswith(".md"))
+
+    mixed = table(on_cpu + on_gpu)
+    assert re.search(r"\|\s+(\*\*)?7\.0", mixed) and not re.search(r"\|\s+(\*\*)?2\.5", mixed)
+    assert "other hardware: Big GPU" in mixed and "other hardware" not in table(on_cpu)

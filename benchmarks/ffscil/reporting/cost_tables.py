@@ -12,6 +12,7 @@ from ffscil.reporting.accuracy_tables import (
     variant_label,
 )
 from ffscil.reporting.collect import Entry
+from ffscil.reporting.hardware import hardware, main_hardware, other_hardware_note, timing_notes
 from ffscil.reporting.table import Block, Column, Number, Row, Table
 from ffscil.runs.record import Exchange, Record
 
@@ -52,19 +53,14 @@ def total_bytes(record: Record) -> int:
     return sum(exchange.bytes_up + exchange.bytes_down for exchange in record.exchanges)
 
 
-def measured(entry: Entry | None, measure: Callable[[Record], float], digits: int = 2) -> Number:
+def measured(entry: Entry | None, measure: Callable[[Record], float | None], digits: int = 2) -> Number:
     return Number([*entry.by_seed(measure).values()] if entry else [], digits)
 
 
-def timing_notes(entries: Sequence[Entry]) -> list[str]:
-    records = [record for entry in entries for record in entry.records.values()]
-    machines = sorted(
-        {"{device} on {processor}, {threads} threads, {precision}".format_map(r.provenance) for r in records}
-    )
-    busy = list(dict.fromkeys(record.label for record in records if record.shared_cores))
-    shared = "A shared base task counts in full for each run; cached features count only for the run that made them."
-    notes = [f"Measured with: {'; '.join(machines)}. {shared}"] * bool(machines)
-    return notes + [f"Other work shared the cores during runs of: {', '.join(busy)}."] * bool(busy)
+def timed(entry: Entry | None, measure: Callable[[Record], float], among: Sequence[Entry], digits: int = 2) -> Number:
+    """A figure that depends on the hardware, from the runs on the table's main hardware."""
+    main = main_hardware(among)
+    return measured(entry, lambda record: measure(record) if hardware(record) == main else None, digits)
 
 
 def costs_table(view: View) -> Table:
@@ -85,8 +81,8 @@ def costs_table(view: View) -> Table:
         [
             entry.method.label,
             *(figure(entry, base, measure, field) for _, measure, field in figures for base in PHASES.values()),
-            measured(entry, minutes, 1),
-            measured(entry, peak_gigabytes),
+            timed(entry, minutes, view.entries, 1),
+            timed(entry, peak_gigabytes, view.entries),
         ]
         for entry in view.entries
     ]
@@ -101,7 +97,10 @@ def _by_variant(view: View, measure: Callable[[Record], float], digits: int, not
     groups = view.by_variant()
     columns = [Column(variant_headings(group)[-1], variant_headings(group)[:-1], -1) for group in groups]
     rows: list[Row] = [
-        [first.method.label, *(measured(entry_in(group, first.method.name), measure, digits) for group in groups)]
+        [
+            first.method.label,
+            *(timed(entry_in(group, first.method.name), measure, view.entries, digits) for group in groups),
+        ]
         for first, *_ in view.by_method()
     ]
     return Table([Column("Method"), *columns], [Block(rows)], notes)
@@ -115,7 +114,7 @@ def times_table(view: View) -> Table:
 def client_memory_table(view: View) -> Table:
     """Table A8, upper half."""
     note = "The peak of a process that trains one client: on a GPU its tensors, else all it holds, libraries included."
-    return _by_variant(view, peak_gigabytes, 2, [note])
+    return _by_variant(view, peak_gigabytes, 2, [note, *other_hardware_note(view.entries)])
 
 
 def server_memory_table(view: View) -> Table:
@@ -141,7 +140,7 @@ def ablation_table(view: View) -> Table:
             variant_label(entry).partition(" (")[0],
             *(part in entry.variant.marks for part in parts),
             *summary_cells(view.rows(entry), reference),
-            measured(entry, minutes, 1),
+            timed(entry, minutes, view.entries, 1),
         ]
         for entry in view.entries
     ]
