@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from ffscil.backbones.vit import PromptedViT
+from ffscil.backbones.vit import EMPTY, PromptedViT, Slots
 from ffscil.method import LocalData, Method, Phase, Section, Task, Tensors, Update
 from ffscil.settings import Positive, Weight
 from ffscil.tensors import group_of, grouped
@@ -90,14 +90,18 @@ class FedCalib(Method):
             "reporter": no_reporters(self.shape.tasks[0].ways),
         }
 
-    def features(self, images: Tensor) -> Tensor:
-        features = functional.normalize(self.backbone.features(images))
+    def features(self, images: Tensor, slots: Slots = EMPTY) -> Tensor:
+        features = functional.normalize(self.backbone.features(images, slots))
         if not self.settings.second_view:
             return features
         margin, side = images.shape[-1] // ZOOM_MARGIN, images.shape[-1]
         zoomed = images[..., margin : side - margin, margin : side - margin]
-        second = self.backbone.features(zoomed.flip(-1) if self.shape.mirror else zoomed)
+        second = self.backbone.features(zoomed.flip(-1) if self.shape.mirror else zoomed, slots)
         return functional.normalize(features + functional.normalize(second))
+
+    def embed(self, known: Tensors, images: Tensor) -> Tensor:
+        """The features that statistics and scores use. `known` is the state, or a client's download."""
+        return self.features(images)
 
     def phases(self, task: Task) -> list[Phase]:
         names = [OFFER] * (task.is_base and task.shared_images) + ["statistics"]
@@ -110,10 +114,10 @@ class FedCalib(Method):
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         if phase.name == OFFER:
             return Update(offer(data))
-        data = assigned(data, message["reporter"]) if message else data
+        data = assigned(data, message["reporter"]) if "reporter" in message else data
         if not len(data):
             return Update({})
-        features = data.map(self.features)
+        features = data.map(lambda images: self.embed(message, images))
         gram = {"gram": gram_triangle(features)} if phase.task.is_base else {}
         return Update(means_message(features, data.labels) | gram)
 
@@ -145,5 +149,5 @@ class FedCalib(Method):
         )
 
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
-        whitened = (self.features(images) - state["test/centre"]) @ state["test/whitening"]
+        whitened = (self.embed(state, images) - state["test/centre"]) @ state["test/whitening"]
         return LOGIT_SCALE * functional.normalize(whitened) @ state["head"].T

@@ -8,16 +8,11 @@ import torch
 import toy
 from ffscil import registry
 from ffscil.errors import RunFailed
-from ffscil.federation.checkpoint import Checkpoint
 from ffscil.plan import plan_run
 from ffscil.sweeps.tune import TRIALS, search
 from ffscil.tensors import digest
 
 every_method = pytest.mark.parametrize("name", registry.built_in_methods())
-
-
-class Killed(BaseException):
-    pass
 
 
 def check_batch_independence(trace):
@@ -53,19 +48,7 @@ def test_repeats_under_a_seed(lab, name):
 @every_method
 def test_resumes_exactly_after_kills_all_through_the_run(lab, name, monkeypatch):
     unbroken, run = toy.outcome(lab.trace(name).directory), lab.prepare(name)
-    commit, calls, kills = Checkpoint.commit, itertools.count(1), 0
-
-    def dying_commit(self, *arguments):
-        if next(calls) % 3 == 0:  # clients' private state is already on disk by now
-            raise Killed
-        commit(self, *arguments)
-
-    monkeypatch.setattr(Checkpoint, "commit", dying_commit)
-    while not run.is_finished():
-        try:
-            run.execute()
-        except Killed:
-            kills += 1
+    kills = toy.finish_despite_kills(run, monkeypatch)
     assert kills >= len(lab.trace(name).record.exchanges) // 2 + 1
     assert toy.outcome(run.directory) == unbroken
 
@@ -100,17 +83,7 @@ def test_strict_scores_ignore_the_batch(lab, name):
 
 @every_method
 def test_survives_single_images_empty_rounds_and_classes_that_nobody_holds(lab, name):
-    harsh = {
-        "shots": 1,
-        "augment": "crop",
-        "precision": "bf16",
-        "split.ways": 3,
-        "federation.class_share": 0.1,
-        "federation.base_images": "dirichlet",
-        "federation.few_shot_images": "own",
-        "federation.dropout": 0.5,
-    }
-    trace = lab.trace(name, **harsh)
+    trace = lab.trace(name, **toy.HARSH)
     record, rounds = trace.record, [(task, index) for task in trace.tasks for index in range(task.rounds)]
     assert record.never_held and any(not trace.partition.audience(*one, "drawn") for one in rounds)
     assert [task.ways for task in record.shape.tasks] == [4, 3, 1]

@@ -69,6 +69,16 @@ METHOD_SETTINGS = {
     "key_steps": 5,
     "batch_size": 8,
 }
+HARSH = {
+    "shots": 1,
+    "augment": "crop",
+    "precision": "bf16",
+    "split.ways": 3,
+    "federation.class_share": 0.1,
+    "federation.base_images": "dirichlet",
+    "federation.few_shot_images": "own",
+    "federation.dropout": 0.5,
+}
 CNN_SETTINGS = {"base_epochs": 4, "base_rate": 0.02, "few_shot_rate": 0.005}
 OWN_SETTINGS = {
     # The tiny ViT's tokens are smaller still than DINOv2's.
@@ -108,6 +118,28 @@ def outcome(directory):
     """All that a run measured, but for time and memory, and its final state."""
     record = read_record(directory)
     return record.sessions, record.exchanges, digest(Checkpoint(directory / "checkpoint", torch.device("cpu")).state())
+
+
+class Killed(BaseException):
+    pass
+
+
+def finish_despite_kills(run, monkeypatch):
+    """Kills the run at every third commit, and gives the number of kills."""
+    commit, calls, kills = Checkpoint.commit, itertools.count(1), 0
+
+    def dying_commit(self, *arguments):
+        if next(calls) % 3 == 0:  # clients' private state is already on disk by now
+            raise Killed
+        commit(self, *arguments)
+
+    monkeypatch.setattr(Checkpoint, "commit", dying_commit)
+    while not run.is_finished():
+        try:
+            run.execute()
+        except Killed:
+            kills += 1
+    return kills
 
 
 @dataclass

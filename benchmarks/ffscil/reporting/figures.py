@@ -33,9 +33,9 @@ STYLE: Any = {
 # Okabe and Ito's palette and Paul Tol's muted one. Markers differ too, so nothing rests on colour alone.
 COLOURS = (
     "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#332288",
-    "#999933", "#882255", "#777777", "#44AA99", "#AA4499", "#000000", "#CC6677",
+    "#999933", "#882255", "#777777", "#44AA99", "#AA4499", "#000000", "#CC6677", "#117733",
 )  # fmt: skip
-MARKERS = "v^<>spDhPX*do8"
+MARKERS = "v^<>spDhPX*do8H"
 LINE_STYLES = ("-", "--", ":", "-.")
 
 

@@ -1,0 +1,54 @@
+"""Every method and study on CUDA or MPS. Without either, these are skipped."""
+
+import pytest
+
+import toy
+from ffscil import registry
+from ffscil.devices import choose_compute
+from ffscil.runs.record import read_record
+
+pytestmark = pytest.mark.skipif(choose_compute("auto", "auto").device.type == "cpu", reason="no accelerator")
+every_method = pytest.mark.parametrize("name", registry.built_in_methods())
+THERE = {"device": "auto"}
+
+
+@every_method
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+def test_learns_the_toy_problem(lab, name, precision):
+    record = lab.trace(name, **THERE, precision=precision).record
+    assert record.provenance["device"] != "cpu" and record.row("strict")[0] >= 70
+
+
+@every_method
+def test_resumes_to_the_figures_of_an_unbroken_run(lab, name, monkeypatch):
+    unbroken, run = lab.trace(name, **THERE, precision="auto"), lab.prepare(name, **THERE, precision="auto")
+    assert toy.finish_despite_kills(run, monkeypatch)
+    assert toy.outcome(run.directory) == toy.outcome(unbroken.directory)
+
+
+@every_method
+def test_survives_a_harsh_federation(lab, name):
+    assert lab.trace(name, **toy.HARSH | THERE).record.never_held
+
+
+@every_method
+@pytest.mark.parametrize(("trained_on", "used_on"), [("auto", "cpu"), ("cpu", "auto")])
+def test_a_run_predicts_alike_on_the_other_device(lab, cli, name, trained_on, used_on):
+    directory = lab.trace(name, device=trained_on, precision="fp32").directory
+    paths = sorted(lab.data.glob("test/*/*.png"))
+    here, there = (cli("predict", directory, *paths, "--device", one)[1].split() for one in (trained_on, used_on))
+    assert len(here) == len(there) == len(paths) + 1
+    assert sum(one != other for one, other in zip(here, there, strict=True)) <= 2  # near ties may round apart
+
+
+@every_method
+def test_goes_on_from_a_base_task_of_the_cpu(lab, name, tmp_path):
+    lab.prepare(name, tmp_path).compute_base_task()
+    assert len(read_record(lab.prepare(name, tmp_path, **THERE).execute()).sessions) == 3
+
+
+@pytest.mark.parametrize("study", ["onboarding", "one-round", "fedtpg"])
+def test_a_study_runs_its_demo(cli, tmp_path, study):
+    words = [study, "--profile", "demo", "--seeds", "0", "--results", tmp_path]
+    assert cli("sweep", *words)[0] == cli("report", *words, "--out", tmp_path / "out")[0] == 0
+    assert list((tmp_path / "out").glob("*.tex"))
