@@ -336,3 +336,14 @@ def test_times_and_memory_from_different_hardware_never_mix(fake, kind):
     mixed = table(on_cpu + on_gpu)
     assert re.search(r"\|\s+(\*\*)?7\.0", mixed) and not re.search(r"\|\s+(\*\*)?2\.5", mixed)
     assert "other hardware: Big GPU" in mixed and "other hardware" not in table(on_cpu)
+
+
+@pytest.mark.parametrize("name", ["target", "fed-dualp", "teen"])
+def test_runs_from_before_a_retuning_stay_apart_and_can_be_reported(fake, name):
+    key = f"method.{next(iter(registry.find_method(name).info.grid))}"
+    today, earlier = fake(plan(name), [60, 60]), fake(plan(name, **{key: 0.123}), [40, 40], variant={})
+    audited = rows_of(audit := build_audit([earlier, today]), next(f for f in audit.items[0].files if ".csv" in f))
+    assert set(audited) == {today.label, f"{today.label} ({key.removeprefix('method.')}=0.123)"}
+    for overrides, figure in (({}, "60.00"), ({key: 0.123}, "40.00")):
+        document = build_report(replace(request(), overrides=overrides), [earlier, today], {})
+        assert rows_of(document)[today.label]["Avg"] == figure

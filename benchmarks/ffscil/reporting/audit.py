@@ -44,11 +44,14 @@ def _entries(records: Sequence[Record]) -> list[Entry]:
     for by_seed in rows.values():
         record = next(iter(by_seed.values()))
         known = built_in_methods().get(record.method)
-        changed = describe(_settings(True, record.variant)).replace("method.", "")
-        method = replace(
-            known.info if known else method_of(record), label=record.label + f" ({changed})" * bool(changed)
-        )
-        entries.append(Entry(plan_run(method, record.profile, record.dataset), Variant(name="default"), by_seed, []))
+        method = known.info if known else method_of(record)
+        plan = plan_run(method, record.profile, record.dataset)
+        # Against today's presets too, or a run from before a retuning would have the same name as one from after.
+        usual = plan.flat
+        outdated = {key: value for key, value in record.settings.items() if usual.get(key, value) != value}
+        changed = describe(_settings(True, outdated | record.variant)).replace("method.", "")
+        labelled = replace(method, label=record.label + f" ({changed})" * bool(changed))
+        entries.append(Entry(replace(plan, method=labelled), Variant(name="default"), by_seed, []))
     return sorted(entries, key=lambda entry: (entry.method.order, entry.method.label))
 
 
