@@ -53,7 +53,7 @@ reports: .venv/installed
 	@for name in table1 ablation calib-ablation costs onboarding one-round; do \
 	  $(REPORT) $$name --out $(call quote,$(FOLDER))/$$name >/dev/null || exit; \
 	done
-	@$(REPORT) table1 --set shots=1 --methods uopp,fed-dualp,fed-ncm,fed3r,teen,fed-calib \
+	@$(REPORT) table1 --set shots=1 --methods uopp,fed-dualp,fed-ncm,fed3r,teen,fed-calib,fed-calib-lora \
 	  --out $(call quote,$(FOLDER)/table1-1shot) >/dev/null
 	@$(BIN)/ffscil audit --results results/reference --out $(call quote,$(FOLDER)/audit) >/dev/null
 
