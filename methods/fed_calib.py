@@ -4,7 +4,7 @@ The model is that of probabilistic LDA: x = mu_c + noise, where mu_c is itself d
 docs/fed-calib.md has the equations, numbered as here, and the credits.
 """
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -77,7 +77,7 @@ def corrected(calibrated: Tensor, uncertainty: Tensor, strength: float) -> Tenso
 
 
 class FedCalib(Method):
-    Settings = CalibSettings
+    Settings: ClassVar[type[Section]] = CalibSettings
     settings: CalibSettings
     backbone: PromptedViT
 
