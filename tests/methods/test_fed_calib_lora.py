@@ -41,7 +41,7 @@ def test_the_base_task_adapts_every_block_and_later_tasks_only_add_means(lab):
 
 @pytest.mark.parametrize("join", [False, True])
 def test_statistics_are_of_the_final_features(lab, join):
-    trace = lab.trace(NAME, join_frozen=join)
+    trace = lab.trace(NAME, join_frozen=join, anchor_scale=16.0)  # low enough to leave a loss to learn from
     state, method = trace.ended[-1], trace.method
     for label in (0, 7):
         images = trace.data([label]).images()
