@@ -338,6 +338,21 @@ def test_times_and_memory_from_different_hardware_never_mix(fake, kind):
     assert "other hardware: Big GPU" in mixed and "other hardware" not in table(on_cpu)
 
 
+@pytest.mark.parametrize("kind", ["costs", "times", "ablation"])
+@pytest.mark.parametrize("setup", [{"threads": 2}, {"precision": "bf16"}])
+def test_times_from_unlike_setups_carry_a_warning(fake, kind, setup):
+    usual = fake(plan("uopp"), [50, 50]).provenance | {"threads": 1, "precision": "fp32"}
+
+    def table(change):
+        records = [
+            fake(plan("uopp", seed), [50, 50], provenance=one) for seed, one in enumerate([usual, usual | change])
+        ]
+        files = build_report(request(kind=kind), records, {}).items[0].files
+        return next(content.decode() for name, content in files.items() if name.endswith(".md"))
+
+    assert "do not rank" in table(setup) and "do not rank" not in table({})
+
+
 @pytest.mark.parametrize("name", ["target", "fed-dualp", "teen"])
 def test_runs_from_before_a_retuning_stay_apart_and_can_be_reported(fake, name):
     key = f"method.{next(iter(registry.find_method(name).info.grid))}"

@@ -34,4 +34,5 @@ def timing_notes(entries: Sequence[Entry]) -> list[str]:
     busy = list(dict.fromkeys(record.label for record in records if record.shared_cores))
     shared = "A shared base task counts in full for each run; cached features count only for the run that made them."
     notes = [f"Measured with: {'; '.join(machines)}. {shared}"] * bool(machines) + other_hardware_note(entries)
+    notes += ["The runs differ in threads or precision, so their times do not rank the methods."] * (len(machines) > 1)
     return notes + [f"Other work shared the cores during runs of: {', '.join(busy)}."] * bool(busy)
