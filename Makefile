@@ -56,6 +56,7 @@ reports: .venv/installed
 	@$(REPORT) table1 --set shots=1 --methods uopp,fed-dualp,fed-ncm,fed3r,teen,fed-calib,fed-calib-lora \
 	  --out $(call quote,$(FOLDER)/table1-1shot) >/dev/null
 	@$(BIN)/ffscil audit --results results/reference --out $(call quote,$(FOLDER)/audit) >/dev/null
+	@$(BIN)/ffscil audit --results results/reference/other-sets --out $(call quote,$(FOLDER)/other-sets) >/dev/null
 
 all-tables: $(EXPERIMENTS) audit
 
