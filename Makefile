@@ -55,6 +55,8 @@ reports: .venv/installed
 	done
 	@$(REPORT) table1 --set shots=1 --methods uopp,fed-dualp,fed-ncm,fed3r,teen,fed-calib,fed-calib-lora \
 	  --out $(call quote,$(FOLDER)/table1-1shot) >/dev/null
+	@$(BIN)/ffscil report results/reference/vit-b.toml --profile paper --results results/reference \
+	  --out $(call quote,$(FOLDER)/vit-b) >/dev/null
 	@$(BIN)/ffscil audit --results results/reference --out $(call quote,$(FOLDER)/audit) >/dev/null
 	@$(BIN)/ffscil audit --results results/reference/other-sets --out $(call quote,$(FOLDER)/other-sets) >/dev/null
 
