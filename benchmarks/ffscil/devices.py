@@ -29,7 +29,10 @@ class Compute:
             torch.random.fork_rng(accelerators, device_type=self.device.type if accelerators else "cuda"),
             self.device if accelerators else nullcontext(),
         ):
-            torch.manual_seed(seed)
+            if accelerators:
+                torch.manual_seed(seed)
+            else:  # torch.manual_seed formats a stack trace for each kind of device that is not in use, which is slow
+                torch.default_generator.manual_seed(seed)
             yield
 
 

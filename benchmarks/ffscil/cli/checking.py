@@ -3,6 +3,7 @@
 from argparse import Namespace
 from textwrap import indent
 
+from ffscil.cli.starting import import_networks
 from ffscil.console import say
 from ffscil.contract.rules import Rule
 from ffscil.plan import parse_assignments
@@ -15,6 +16,7 @@ MARGIN = 9
 def check(args: Namespace) -> int:
     name, overrides = find_method(args.method).info.name, parse_assignments(args.set)
     say(f"Checking {name} on a toy problem with tiny random networks. It may take a minute.")
+    import_networks()
     from ffscil.contract.suite import check_method
 
     verdict = check_method(name, overrides)

@@ -7,6 +7,7 @@ from argparse import Namespace
 from ffscil.cli.arguments import experiment_request, run_plan
 from ffscil.cli.executing import execute
 from ffscil.cli.predicting import predict as predict
+from ffscil.cli.starting import import_networks
 from ffscil.cli.summary import print_run
 from ffscil.cli.tuning import tune as tune
 from ffscil.console import say
@@ -26,6 +27,7 @@ from ffscil.sweeps.hardware import requested_device
 def run(args: Namespace) -> None:
     plan = run_plan(args)
     require_folders(args.all_results[:-1])
+    import_networks()
     from ffscil.runs.runner import prepare
 
     wanted = prepare(plan, args.data, args.results)
@@ -122,6 +124,7 @@ def sweep(args: Namespace) -> int:
         if not plans:
             say("The reference has every run, so there is nothing to do.")
             return 0
+    import_networks()
     from ffscil.sweeps import distributed, local
 
     tracker = Tracker(args.results, request.name) if args.wandb else None

@@ -7,6 +7,7 @@ from pathlib import Path
 from ffscil import limits
 from ffscil.api import DEFAULT_RESULTS
 from ffscil.cli.arguments import run_plan
+from ffscil.cli.starting import import_networks
 from ffscil.cli.summary import print_run
 from ffscil.console import say
 from ffscil.errors import UserError
@@ -66,6 +67,7 @@ def serve(args: Namespace) -> None:
     _require_keys_beyond_loopback(address, args.keys)
     admitted, tls = _admitted(args), server_identity(args.keys) if args.keys else None
     classes = read_class_list(args.classes, plan.settings.data.encoding) if args.classes else []
+    import_networks()
     from ffscil.sites.flower.fleet import Fleet
     from ffscil.sites.serving import Service
 
@@ -100,6 +102,7 @@ def site(args: Namespace) -> None:
         raise UserError(f"Another process of this site is using {state}. Stop it, or give this one its own --name.")
 
     with file_lock(state / ".lock", refuse_second_process):
+        import_networks()
         from ffscil.sites.joining import Line, take_part
         from ffscil.sites.member import Member
 

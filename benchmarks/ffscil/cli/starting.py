@@ -1,4 +1,4 @@
-"""A quicker start for the commands that take only seconds."""
+"""A quicker start for the commands that need torch."""
 
 import gc
 import sys

@@ -4,6 +4,7 @@ import json
 import shlex
 from argparse import Namespace
 
+from ffscil.cli.starting import import_networks
 from ffscil.console import say
 from ffscil.plan import describe, parse_assignments, plan_run
 
@@ -11,6 +12,7 @@ from ffscil.plan import describe, parse_assignments, plan_run
 def tune(args: Namespace) -> None:
     overrides = parse_assignments(args.set)
     plan = plan_run(args.method, args.profile, args.dataset, overrides)
+    import_networks()
     from ffscil.sweeps import tune as tuning
 
     out = args.out or tuning.default_file(plan, args.results)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from statistics import stdev
 from typing import NamedTuple
 
@@ -33,6 +34,11 @@ class Uncertainty(NamedTuple):
 
     def half_width(self, level: float = 0.95) -> float:
         return float(stdtrit(self.degrees, (1 + level) / 2)) * self.error
+
+
+@lru_cache(maxsize=2**14)  # each format of a table asks again, and `stdev` is slow because it is exact
+def half_width_of_mean(values: tuple[float, ...], sampling: float) -> float:
+    return Uncertainty.of(values, sampling).half_width()
 
 
 def sampling_error(correct: float, total: float) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from ffscil.reporting.intervals import Uncertainty
+from ffscil.reporting.intervals import half_width_of_mean
 
 CHECK, SEEDS = "Check", "Seeds"
 TIE = "\N{DAGGER}"
@@ -51,7 +51,7 @@ class Number:
     def interval(self) -> float | None:
         """Half the width of the 95% Student's t interval."""
         if len(self.values) > 1 or (self.values and self.sampling):
-            return Uncertainty.of(self.values, self.sampling).half_width()
+            return half_width_of_mean(tuple(self.values), self.sampling)
         return None
 
     @property
