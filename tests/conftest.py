@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,10 @@ import torch
 
 import toy
 from ffscil import registry
+
+
+def pytest_configure():
+    gc.set_threshold(50_000)  # imports and torch's exporter make many objects, and nearly no garbage
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,6 +22,12 @@ def isolated(tmp_path_factory):
     for name in ("FFSCIL_DATA", "WANDB"):
         os.environ.pop(name, None)
     torch.set_num_threads(1)  # faster on models this small
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection():
+    """Each run collects garbage, which would go through all that earlier tests have imported and kept."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ python tests/device_counts.py --save          after a change that is meant: stor
 
 import argparse
 import csv
+import gc
 import json
 import os
 import tempfile
@@ -134,6 +135,7 @@ def main():
     parser.add_argument("--save", action="store_true")
     args, results = parser.parse_args(), {}
     torch.set_num_threads(1)
+    gc.freeze()  # each run collects garbage, which would go through all of torch's objects
     with tempfile.TemporaryDirectory() as scratch, simulation() as running:
         os.environ.update(FFSCIL_CACHE=scratch, FFSCIL_FEATURE_CACHE_MB="0")
         lab = toy.Lab(Path(scratch))

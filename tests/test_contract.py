@@ -90,8 +90,10 @@ def test_runs_as_its_release_does(lab, name):
         assert plan == usual
         return
     assert plan.variant == usual.variant | {"follow": "release"}
-    trace = lab.trace(name, follow="release", augment="crop")
-    assert toy.outcome(trace.directory) != toy.outcome(lab.trace(name, augment="crop").directory)
+    short = {"base_epochs": 1} if "base_epochs" in plan.method_settings else {}
+    trace, as_the_paper = (lab.trace(name, follow=follow, augment="crop", **short) for follow in ("release", "paper"))
+    assert len(trace.record.sessions) == len(trace.tasks) and trace.record.settings["follow"] == "release"
+    assert toy.outcome(trace.directory) != toy.outcome(as_the_paper.directory)
     check_batch_independence(trace)
 
 

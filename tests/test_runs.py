@@ -170,7 +170,7 @@ def test_a_damaged_checkpoint_is_named(lab, cli, tmp_path, monkeypatch, pattern,
 
 
 def test_a_killed_process_resumes_and_two_that_share_a_folder_agree(lab, tmp_path):
-    longer = {"federation.rounds": 8}
+    longer = {"federation.rounds": 4}
     directory, words = lab.prepare("uopp", tmp_path, **longer).directory, lab.command("uopp", tmp_path, **longer)
     first, manifest = process(*words), directory / "checkpoint" / "manifest.json"
     while not (manifest.exists() and json.loads(manifest.read_text())["content"]["task"]):

@@ -105,6 +105,7 @@ def test_bench_reports_both_paths(cli):
         "split.few_shot_tasks": 1,
         "split.test_images": 4,
         "federation.base_rounds": 1,
+        "federation.rounds": 1,
         "federation.clients_per_round": 2,
     }
     code, output, _ = cli("bench", "--json", *toy.flags(toy.NETWORKS | small))

@@ -97,10 +97,3 @@ def test_an_unseen_class_can_win_an_image_only_where_untrained_rows_compete(lab,
     scores = method.predict(state, trace.test_images(), base)
     assert scores.shape[1] == base.stop
     assert scores.isneginf().all() if compete else scores.isfinite().all()
-
-
-@pytest.mark.parametrize("name", [*PROMPT_BASELINES, "pilora"])
-def test_a_run_that_follows_the_release_finishes(lab, name):
-    trace = lab.trace(name, follow="release", augment="crop")
-    assert len(trace.record.sessions) == len(trace.tasks)
-    assert trace.record.settings["follow"] == "release"
