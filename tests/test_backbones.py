@@ -150,6 +150,15 @@ def test_batch_norm_statistics(statistics, fresh, updated):
     assert weights["bn1.running_mean"].any() == updated
 
 
+@pytest.mark.parametrize("seed", [0, 7, 2**63 - 1])
+def test_a_step_draws_from_its_seed_and_leaves_the_callers_numbers_alone(seed):
+    before = torch.get_rng_state()
+    with CPU.step(seed):
+        drawn = torch.rand(4)
+    assert torch.equal(drawn, torch.rand(4, generator=torch.Generator().manual_seed(seed)))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_an_absent_device_is_refused():
     with pytest.raises(UserError, match="auto or one of"):
         choose_compute("cuda:99", "auto")
