@@ -1,6 +1,5 @@
 """`ffscil check` and the spot check of real runs, on methods with known faults. test_contract.py has the built-in."""
 
-import gc
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -34,9 +33,6 @@ LEAKS = {
 @pytest.fixture(autouse=True)
 def faulty():
     registry.load_plugins([FAULTY])
-    gc.freeze()  # or each run spends most of its time collecting garbage
-    yield
-    gc.unfreeze()
 
 
 def breaches(name):

@@ -1,6 +1,5 @@
 """An edit of a plug-in is a new run, and an error in one shows its author's own line."""
 
-import gc
 import shutil
 import sys
 from unittest import mock
@@ -48,9 +47,6 @@ UNUSED = {"notes.py": "", "my_parts/unused.py": "", "experiment.toml": "", ".ven
 @pytest.fixture(autouse=True)
 def own_search_path(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    gc.freeze()  # or each run spends most of its time collecting garbage
-    yield
-    gc.unfreeze()
 
 
 def write(folder, files=FILES | UNUSED):
