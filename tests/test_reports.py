@@ -310,6 +310,18 @@ def test_names_stay_text(tmp_path):
     assert r"a\_b \& 50% \<b\>" in formats.as_markdown(table)
 
 
+@pytest.mark.parametrize("kind", ["sessions", "ablation", "costs", "curves", "partition"])
+def test_an_outputs_note_is_shown_as_text(fake, tmp_path, kind):
+    asked = request(kind=kind, note="=A1 & <b>\n\n  \\input{x}\n")
+    build_report(asked, [fake(plan("uopp"), [50, 50])], {}).write(tmp_path)
+    assert html.escape("=A1 & <b> \\input{x}") in (tmp_path / "index.html").read_text()
+    for path in tmp_path.glob("*.tex"):
+        assert r"=A1 \& \textless{}b\textgreater{}" in path.read_text() and r"\input" not in path.read_text()
+    for path in tmp_path.glob("*.csv"):
+        cells = [cell for row in csv.reader(io.StringIO(path.read_text())) for cell in row if "=A1" in cell]
+        assert cells and not any(cell.startswith("=") for cell in cells)
+
+
 def test_awkward_methods_and_classes_from_run_to_report(cli, tmp_path):
     data = toy.write_folders(tmp_path / "data", AWKWARD[:3], train=5, test=1)
     common = [

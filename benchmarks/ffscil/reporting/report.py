@@ -99,6 +99,12 @@ def _gap_notes(view: View) -> list[str]:
     return [f"Ours is {name}. Gap is its Avg minus the row's, seed by seed.", *notes]
 
 
+def _own_note(output: Output) -> list[str]:
+    """As one paragraph, however the experiment's file breaks its lines."""
+    words = output.note.split()
+    return [" ".join(words)] if words else []
+
+
 def _notes(table: Table, view: View) -> list[str]:
     """On the runs that a table shows. The marks are explained first, so that they stand next to it."""
     entries, name = view.entries, partial(name_in_notes, view=view)
@@ -109,6 +115,7 @@ def _notes(table: Table, view: View) -> list[str]:
         *(older_runs_note(entries, name) if is_checked else []),
         *(_gap_notes(view) if any(column.heading == "Gap" for column in table.columns) else []),
         *weights_notes(entries, name),
+        *_own_note(view.output),
         *table.notes,
         *record_notes(entries),
         *pretraining_notes(records_in(entries)),
@@ -120,8 +127,10 @@ def _plot_context(setting: str, view: View) -> str:
     """A figure has no notes, so its caption says what a table's would of seeds and weights."""
     name = partial(name_in_notes, view=view)
     if view.output.kind == "partition":
-        return f"{setting} Each panel shows the one seed in its title."
-    return " ".join([setting, *seed_notes(view.entries, name), *weights_notes(view.entries, name)])
+        notes = ["Each panel shows the one seed in its title."]
+    else:
+        notes = [*seed_notes(view.entries, name), *weights_notes(view.entries, name)]
+    return " ".join([setting, *notes, *_own_note(view.output)])
 
 
 def _setting(request: Request, entries: Sequence[Entry], protocol: str | None) -> str:

@@ -98,6 +98,7 @@ class Output(Section):
     by_backbone: bool = False  # the rows of a sessions table are grouped under their backbone
     show: bool = False  # on the terminal too
     setting: str = ""  # on the horizontal axis of a grid; if empty, the first that is swept
+    note: str = ""  # what a reader must know: under a table, or in a figure's caption
 
     def over(self, variants: Sequence[Variant]) -> "Output":
         """The output for variants whose grids are spelt out. It raises ValueError if it cannot show them."""
