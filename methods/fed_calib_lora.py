@@ -5,14 +5,14 @@ from torch import Tensor
 from ffscil.method import TRAIN, LocalData, Phase, Task, Tensors, Update, Upload
 
 from .fed_calib import CalibSettings, FedCalib
-from .shared.adaptation import ADAPTATION_UPLOAD, Adaptation, AdaptationSettings, lora_of
+from .shared.adaptation import ADAPTATION_UPLOAD, Adaptation, AdaptationSettings, RoundSettings, lora_of
 from .shared.adaptation import FACTORS as FACTORS
 from .shared.adaptation import anchor_loss as anchor_loss
 from .shared.adaptation import lora_slots as lora_slots
 from .shared.reporters import OFFER
 
 
-class CalibLoraSettings(AdaptationSettings, CalibSettings):
+class CalibLoraSettings(AdaptationSettings, RoundSettings, CalibSettings):
     pass
 
 
@@ -22,7 +22,7 @@ class FedCalibLora(FedCalib):
 
     @property
     def adaptation(self) -> Adaptation:
-        return Adaptation(self.settings, self.shape, self.backbone)
+        return Adaptation(self.settings, self.shape, self.backbone, rounds=self.settings)
 
     def initial_state(self) -> Tensors:
         return super().initial_state() | self.adaptation.initial_state()
@@ -42,7 +42,7 @@ class FedCalibLora(FedCalib):
 
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         if phase.name == TRAIN:
-            return self.adaptation.client_update(message, private, data, phase.task)
+            return self.adaptation.client_update(message, private, data, phase.task, phase.round)
         return super().client_update(message, private, data, phase)
 
     def describe_upload(self, phase: Phase) -> Upload:

@@ -8,19 +8,23 @@ from ffscil.backbones.vit import PromptedViT
 from ffscil.method import TRAIN, LocalData, Phase, Task, Tensors, Update, Upload
 
 from .fed_ncm import LOGIT_SCALE
-from .shared.adaptation import ADAPTATION_UPLOAD, Adaptation, AdaptationSettings, lora_of
+from .shared.adaptation import ADAPTATION_UPLOAD, Adaptation, AdaptationSettings, RoundSettings, lora_of
 from .shared.growth import ClassStatistics
 from .shared.prototypes import cosines, means_message, pooled_means
 
 
+class NCMLoraSettings(AdaptationSettings, RoundSettings):
+    pass
+
+
 class FedNCMLora(ClassStatistics):
-    Settings = AdaptationSettings
-    settings: AdaptationSettings
+    Settings = NCMLoraSettings
+    settings: NCMLoraSettings
     backbone: PromptedViT
 
     @property
     def adaptation(self) -> Adaptation:
-        return Adaptation(self.settings, self.shape, self.backbone)
+        return Adaptation(self.settings, self.shape, self.backbone, rounds=self.settings)
 
     def initial_state(self) -> Tensors:
         classes = self.shape.class_count
@@ -38,7 +42,7 @@ class FedNCMLora(ClassStatistics):
 
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         if phase.name == TRAIN:
-            return self.adaptation.client_update(message, private, data, phase.task)
+            return self.adaptation.client_update(message, private, data, phase.task, phase.round)
         return Update(means_message(data.map(lambda images: self.embed(message, images)), data.labels))
 
     def describe_upload(self, phase: Phase) -> Upload:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from ffscil.backbones.vit import EMPTY, PromptedViT, Slots
 from ffscil.method import LocalData, Phase, Section, Shape, Task, Tensors, Update, Upload
-from ffscil.settings import Count, Parts, Positive, Rounds
+from ffscil.settings import Count, Natural, Parts, Positive, Rounds
 from ffscil.tensors import group_of, grouped
 
 from .augment import vit_view
 from .averaging import fed_avg
 from .prototypes import cosines, means_message, pooled_means, unreported
-from .training import Losses, descend, optimised_values, trainable
+from .training import Losses, cosine, descend, optimised_values, trainable
 
 FACTORS = ("down", "up")  # A and B
 ADAPTATION_UPLOAD = Upload(
@@ -31,6 +31,19 @@ class AdaptationSettings(Section):
     rank: Parts
     anchor_scale: Positive
     join_frozen: bool
+
+
+class RoundSettings(Section):
+    """For a long base task on many images. Both are off by default."""
+
+    anneal_rate: bool = False  # the rate falls along a cosine over the rounds
+    anchor_images: Natural = 0  # the most of each class that a client puts into its anchor; 0: all
+
+
+def first_of_each_class(labels: Tensor, most: int) -> Tensor:
+    """A mask that keeps the first `most` images of each class."""
+    members = labels == labels.unique()[:, None]
+    return (members & (members.cumsum(1) <= most)).any(0)
 
 
 def anchor_loss(features: Tensor, labels: Tensor, anchors: Tensor, counts: Tensor, scale: float) -> Tensor:
@@ -53,6 +66,7 @@ class Adaptation:
     settings: AdaptationSettings
     shape: Shape
     backbone: PromptedViT
+    rounds: RoundSettings = field(default_factory=RoundSettings)
 
     def initial_state(self) -> Tensors:
         depth, rank, width = self.backbone.depth, self.settings.rank, self.backbone.width
@@ -75,14 +89,19 @@ class Adaptation:
     def broadcast(self, state: Tensors) -> Tensors:
         return lora_of(state) | grouped("anchors", group_of(state, "anchors"))
 
-    def client_update(self, message: Tensors, private: Tensors, data: LocalData, task: Task) -> Update:
+    def rate(self, task: Task, round_index: int) -> float:
+        return self.settings.base_rate * (cosine(round_index / task.rounds) if self.rounds.anneal_rate else 1)
+
+    def client_update(
+        self, message: Tensors, private: Tensors, data: LocalData, task: Task, round_index: int = 0
+    ) -> Update:
         settings, sample = self.settings, data.sample()
         fresh, private = unreported(data, private, message["anchors/counts"], task)
         report = self._frozen_means(fresh)
         anchors, counts = pooled_means(message["anchors/means"], message["anchors/counts"], [report], task)
 
         learned = trainable(group_of(message, "lora"))
-        optimiser = torch.optim.Adam(learned.values(), settings.base_rate)
+        optimiser = torch.optim.Adam(learned.values(), self.rate(task, round_index))
 
         def losses(batch: tuple[Tensor, Tensor]) -> Losses:
             images, labels = batch
@@ -97,6 +116,8 @@ class Adaptation:
     def _frozen_means(self, data: LocalData) -> Tensors:
         if not len(data):
             return {}
+        if self.rounds.anchor_images:
+            data = data.subset(first_of_each_class(data.labels, self.rounds.anchor_images))
         return means_message(functional.normalize(data.map(self.backbone.features)), data.labels)
 
     def aggregate(self, state: Tensors, messages: list[Tensors], task: Task) -> Tensors:

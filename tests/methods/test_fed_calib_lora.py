@@ -7,6 +7,7 @@ from torch.nn import functional
 import toy
 from ffscil import registry
 from ffscil.methods.fed_calib_lora import anchor_loss
+from ffscil.methods.shared.adaptation import first_of_each_class
 from ffscil.methods.shared.prototypes import cosines
 from ffscil.plan import plan_run
 from ffscil.tensors import group_of
@@ -29,6 +30,34 @@ def test_anchors_are_the_frozen_class_means_and_count_each_image_once(lab, deal)
     assert anchors["counts"].tolist() == [8] * 4
     means = [functional.normalize(trace.data([label]).map(features)).mean(0) for label in range(4)]
     torch.testing.assert_close(anchors["means"], torch.stack(means))
+
+
+def test_the_first_images_of_each_class_by_hand():
+    kept = first_of_each_class(torch.tensor([4, 1, 4, 4, 7, 1, 1]), 2)
+    assert kept.tolist() == [True, True, True, False, True, True, False]
+
+
+@pytest.mark.parametrize("name", [NAME, "fed-ncm-lora"])
+def test_a_cap_on_the_anchors_images_leaves_the_class_means_all_of_theirs(lab, name):
+    trace = lab.trace(name, anchor_images=3, **{"federation.class_share": 1.0})
+    state, features = trace.ended[0], trace.method.backbone.features
+    assert state["anchors/counts"].tolist() == [3] * 4
+    assert state["counts"][:4].tolist() == [8] * 4
+    means = [functional.normalize(trace.data([label]).map(features))[:3].mean(0) for label in range(4)]
+    torch.testing.assert_close(state["anchors/means"], torch.stack(means))
+
+
+@pytest.mark.parametrize("name", [NAME, "fed-ncm-lora"])
+@pytest.mark.parametrize(("decay", "shares"), [(False, [1, 1, 1]), (True, [1, 0.75, 0.25])])
+def test_the_rate_of_each_round_by_hand(lab, name, decay, shares):
+    # Adam's first step moves a value by the rate, and with one batch a client takes no other.
+    settings = {"federation.base_rounds": 3, "base_epochs": 1, "batch_size": 64, "anchor_scale": 1.0}
+    trace = lab.trace(name, anneal_rate=decay, base_rate=0.01, **settings)
+    calls = [call for call in trace.updates if "up" in call.update.message]
+    assert {call.phase.round for call in calls} == {0, 1, 2}
+    for call in calls:
+        moved = (call.update.message["up"] - call.message["lora/up"]).abs().max()
+        assert moved.item() == pytest.approx(0.01 * shares[call.phase.round], rel=0.01)
 
 
 def test_the_base_task_adapts_every_block_and_later_tasks_only_add_means(lab):
@@ -74,7 +103,17 @@ def test_sharing_an_adaptation_changes_no_figure(lab, tmp_path, capsys, first, s
     assert capsys.readouterr().err.count("sharing the adaptation") == 1
 
 
-@pytest.mark.parametrize("change", [{"base_rate": 0.5}, {"rank": 2}, {"seed": 1}, {"augment": "none"}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"base_rate": 0.5},
+        {"rank": 2},
+        {"seed": 1},
+        {"augment": "none"},
+        {"anneal_rate": True},
+        {"anchor_images": 2},
+    ],
+)
 def test_another_training_shares_no_adaptation(lab, tmp_path, change):
     assert lab.prepare(NAME, tmp_path).adaptation_dir != lab.prepare(NAME, tmp_path, **change).adaptation_dir
 
