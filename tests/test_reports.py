@@ -194,6 +194,28 @@ def test_measured_and_published_figures_stand_apart(fake):
     assert any("not comparable" in note for note in document.items[0].content.notes)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"backbone.name": "timm/vit_base_patch16_224.augreg_in21k"},
+        {"backbone.size": 128},
+        {"split.base_images": 100},
+        {"split.test_images": 20},
+        {"federation.client_images": 96},
+        {"federation.base_rounds": 2},
+        {"federation.rounds": 2},
+    ],
+)
+def test_only_the_papers_own_sizes_count_as_its_scale(fake, changes):
+    asked = replace(request(kind="published", published=["1a"]), profile="paper", overrides=changes)
+    run = asked.plan(asked.variants()[0], registry.find_method("uopp").info, 0)
+    notes = build_report(asked, [fake(run, [50, 40], [70, 60])], {}).items[0].content.notes
+    (note,) = [one for one in notes if "scale" in one]
+    assert ("at the paper's scale" in note) == (not changes)
+    assert all(key in note for key in changes)
+
+
 def test_the_audit_shows_the_change_in_rank(fake):
     records = [
         fake(plan("uopp"), [50, 50], [80, 80]),

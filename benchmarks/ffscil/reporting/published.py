@@ -14,6 +14,8 @@ from ffscil.reporting.table import Block, Column, Number, Row, Table
 
 SOURCE = 'Published figures: Ma\'sum et al., "Federated Few-Shot Class-Incremental Learning", ICLR 2025, as printed.'
 PAPER_PROFILE = "paper"
+# A run that changes a setting which begins like one of these is no longer at its profile's scale.
+SCALE_SETTINGS = ("backbone.", "split.", "federation.client_images", "federation.base_rounds", "federation.rounds")
 SLIPS = {
     "1a": "In Table 1(a), TARGET and PILoRA equal session 0 x 60 / (60 + 5t): they never name a novel class.",
     "A6": "Table A6's CUB-200 averages cover 9 of the 11 sessions.",
@@ -71,6 +73,8 @@ def _source_notes(view: View) -> list[str]:
             "224 px or ResNet-18, and the measured ones from other data or another profile.",
             *notes,
         ]
+    if changed := sorted({key for record in records for key in record.variant if key.startswith(SCALE_SETTINGS)}):
+        return [f"The scales are not comparable: the measured figures have their own {', '.join(changed)}.", *notes]
     return [
         "Measured at the paper's scale. Its release cannot be run, so what produced its figures is unconfirmed.",
         *notes,
