@@ -98,8 +98,10 @@ reports: .venv/installed
 	@$(REPORT) fcil --methods fed-ncm,fed-ncm-cnn,fed-calib --out $(call quote,$(FOLDER)/fcil) >/dev/null
 	@$(BIN)/ffscil report table1 --profile desk --methods fed-ncm,fed3r,teen,fed-calib,fed-ncm-lora,fed-calib-lora \
 	  --results results/reference --out $(call quote,$(FOLDER)/desk) >/dev/null
-	@$(BIN)/ffscil report results/reference/vit-b.toml --profile paper --results results/reference \
-	  --out $(call quote,$(FOLDER)/vit-b) >/dev/null
+	@for name in vit-b vit-b-lora; do \
+	  $(BIN)/ffscil report results/reference/$$name.toml --profile paper --results results/reference \
+	    --out $(call quote,$(FOLDER))/$$name >/dev/null || exit; \
+	done
 	@$(BIN)/ffscil audit --results results/reference --out $(call quote,$(FOLDER)/audit) >/dev/null
 	@$(BIN)/ffscil audit --results results/reference/other-sets --out $(call quote,$(FOLDER)/other-sets) >/dev/null
 
