@@ -22,7 +22,7 @@ class FedCalibLora(FedCalib):
 
     @property
     def adaptation(self) -> Adaptation:
-        return Adaptation(self.settings, self.shape, self.backbone, rounds=self.settings)
+        return Adaptation(self.settings, self.shape, self.backbone)
 
     def initial_state(self) -> Tensors:
         return super().initial_state() | self.adaptation.initial_state()

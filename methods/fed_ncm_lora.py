@@ -24,7 +24,7 @@ class FedNCMLora(ClassStatistics):
 
     @property
     def adaptation(self) -> Adaptation:
-        return Adaptation(self.settings, self.shape, self.backbone, rounds=self.settings)
+        return Adaptation(self.settings, self.shape, self.backbone)
 
     def initial_state(self) -> Tensors:
         classes = self.shape.class_count

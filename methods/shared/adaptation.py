@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -36,6 +36,7 @@ class AdaptationSettings(Section):
 class RoundSettings(Section):
     """For a long base task on many images. Both are off by default."""
 
+    # Not named decay_over_rounds, which the demo profile switches on for every method that has it.
     anneal_rate: bool = False  # the rate falls along a cosine over the rounds
     anchor_images: Natural = 0  # the most of each class that a client puts into its anchor; 0: all
 
@@ -66,7 +67,11 @@ class Adaptation:
     settings: AdaptationSettings
     shape: Shape
     backbone: PromptedViT
-    rounds: RoundSettings = field(default_factory=RoundSettings)
+
+    @property
+    def rounds(self) -> RoundSettings:
+        """A method need not offer these settings, and then has their defaults."""
+        return self.settings if isinstance(self.settings, RoundSettings) else RoundSettings()
 
     def initial_state(self) -> Tensors:
         depth, rank, width = self.backbone.depth, self.settings.rank, self.backbone.width

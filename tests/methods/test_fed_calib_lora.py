@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -7,7 +8,7 @@ from torch.nn import functional
 import toy
 from ffscil import registry
 from ffscil.methods.fed_calib_lora import anchor_loss
-from ffscil.methods.shared.adaptation import first_of_each_class
+from ffscil.methods.shared.adaptation import AdaptationSettings, first_of_each_class
 from ffscil.methods.shared.prototypes import cosines
 from ffscil.plan import plan_run
 from ffscil.tensors import group_of
@@ -58,6 +59,15 @@ def test_the_rate_of_each_round_by_hand(lab, name, decay, shares):
     for call in calls:
         moved = (call.update.message["up"] - call.message["lora/up"]).abs().max()
         assert moved.item() == pytest.approx(0.01 * shares[call.phase.round], rel=0.01)
+
+
+@pytest.mark.parametrize("name", [NAME, "fed-ncm-lora"])
+def test_a_subclass_whose_settings_lack_the_round_settings_has_their_defaults(lab, name):
+    trace = lab.trace(name)
+    method = copy.copy(trace.method)
+    method.settings = AdaptationSettings(**method.settings.model_dump(include=set(AdaptationSettings.model_fields)))
+    assert method.adaptation.rate(trace.tasks[0], 1) == method.settings.base_rate
+    assert method.adaptation.rounds.anchor_images == 0
 
 
 def test_the_base_task_adapts_every_block_and_later_tasks_only_add_means(lab):
