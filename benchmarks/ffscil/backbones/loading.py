@@ -13,6 +13,7 @@ from torch import nn
 
 from ffscil.backbones.blueprints import Blueprint, SavedBackbone, ViTLayout
 from ffscil.backbones.cnn import FunctionalCNN
+from ffscil.backbones.packed import packing_is_on
 from ffscil.backbones.sources import PRETRAINED, RANDOM, vit_source
 from ffscil.backbones.store import FeatureStore
 from ffscil.backbones.tensor_names import with_timms_registers
@@ -59,6 +60,8 @@ def forget_backbones() -> None:
 def feature_signature(network: str, compute: Compute) -> str:
     """Kernels round differently with other hardware, versions and threads, so those share no features."""
     software = [FEATURES_VERSION, torch.__version__, timm.__version__, torch.get_num_threads()]
+    if not packing_is_on():
+        software.append("unpacked")
     hardware = [processor_name(), torch.backends.cpu.get_cpu_capability(), device_name(compute.device)]
     return hash_json([network, str(compute.dtype), compute.tf32, software, hardware])
 

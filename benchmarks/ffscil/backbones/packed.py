@@ -1,5 +1,6 @@
 """Frozen linear layers, laid out once for the CPU's matrix kernels (oneDNN), with the next operation fused in."""
 
+import os
 from functools import cached_property
 from typing import Any
 
@@ -8,13 +9,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from ffscil.devices import Compute, has_bf16
+from ffscil.errors import UserError
 
 TYPICAL_ROWS = 1024  # only a hint for the layout
+PACKING_VARIABLE = "FFSCIL_PACK_WEIGHTS"
+
+
+def packing_is_on() -> bool:
+    """It can be switched off, since torch's own products are faster on some processors."""
+    text = os.environ.get(PACKING_VARIABLE) or "1"
+    if text not in ("0", "1"):
+        raise UserError(f"{PACKING_VARIABLE} is '{text}'. Set it to 1, or to 0 for torch's own matrix products.")
+    return text == "1"
 
 
 def can_pack(compute: Compute) -> bool:
     return (
-        compute.device.type == "cpu"
+        packing_is_on()
+        and compute.device.type == "cpu"
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         and (compute.dtype == torch.float32 or has_bf16(compute.device))
         and all(hasattr(torch.ops.mkldnn, name) for name in ("_reorder_linear_weight", "_linear_pointwise"))
