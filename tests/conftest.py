@@ -19,7 +19,7 @@ def isolated(tmp_path_factory):
     os.environ["FFSCIL_FEATURE_CACHE_MB"] = "0"  # or tests that compute a thing twice would compare it with itself
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     os.environ["OMP_NUM_THREADS"] = "1"
-    for name in ("FFSCIL_DATA", "WANDB"):
+    for name in ("FFSCIL_DATA", "FFSCIL_PACK_WEIGHTS", "WANDB"):
         os.environ.pop(name, None)
     torch.set_num_threads(1)  # faster on models this small
 

@@ -11,8 +11,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import toy
-from ffscil.backbones import blocks
-from ffscil.backbones.loading import CPU, load_backbone
+from ffscil.backbones.loading import CPU, feature_signature, load_backbone
+from ffscil.backbones.packed import PACKING_VARIABLE
 from ffscil.backbones.pixels import bicubic_by_products, resized
 from ffscil.backbones.store import LIMIT_VARIABLE, FeatureStore
 from ffscil.backbones.vit import PromptedViT, Slots
@@ -53,6 +53,33 @@ def test_the_tuned_vit_has_the_plain_ones_features_and_gradients(slots, options)
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("slots", SLOTS)
+def test_unpacked_weights_give_the_same_features_from_torchs_own_products(slots, monkeypatch):
+    given = SLOTS[slots](torch.randn(2000, generator=torch.Generator().manual_seed(1)))
+    packed = tiny(CPU)(IMAGES, given)
+    monkeypatch.setenv(PACKING_VARIABLE, "0")
+    vit = tiny(CPU)
+    with FlopCounterMode(display=False) as counter:
+        unpacked = vit(IMAGES, given)
+    torch.testing.assert_close(unpacked, packed, atol=1e-4, rtol=1e-4)
+    assert torch.ops.aten.addmm in counter.get_flop_counts()["Global"]
+
+
+def test_packed_and_unpacked_weights_share_no_cached_features(monkeypatch):
+    signatures = {}
+    for text in ("", "1", "0"):
+        monkeypatch.setenv(PACKING_VARIABLE, text)
+        signatures[text] = feature_signature("a network", CPU)
+    assert signatures[""] == signatures["1"] != signatures["0"]
+
+
+@pytest.mark.parametrize("text", ["off", "2", "-1"])
+def test_the_packing_switch_names_its_values(text, monkeypatch):
+    monkeypatch.setenv(PACKING_VARIABLE, text)
+    with pytest.raises(UserError, match=f"FFSCIL_PACK_WEIGHTS is '{text}'. Set it to 1, or to 0"):
+        tiny(CPU)
+
+
 @pytest.mark.parametrize(("before", "after"), [(8, 28), (32, 112), (28, 32), (128, 112), (256, 56), (32, 32)])
 def test_resizing_by_products_is_bicubic(before, after):
     images = torch.rand(2, 3, before, before)
@@ -77,7 +104,7 @@ def test_the_plain_path_remembers_only_the_last_batch():
 
 @pytest.mark.parametrize("slots", ["prefixes", "tokens"])
 def test_counted_flops_are_torchs(slots, monkeypatch):
-    monkeypatch.setattr(blocks, "can_pack", lambda compute: False)  # torch counts only its own kernels
+    monkeypatch.setenv(PACKING_VARIABLE, "0")  # torch counts only its own kernels
     vit, given = tiny(replace(CPU, dtype=torch.bfloat16)), SLOTS[slots](torch.randn(2000).requires_grad_())
     images = torch.zeros(3, 3, 32, 32)
     with FlopCounterMode(display=False) as forwards:
