@@ -96,7 +96,8 @@ reports: .venv/installed
 	  --out $(call quote,$(FOLDER)/table1-1shot) >/dev/null
 	@$(REPORT) add-ons --methods fed-ncm,fed3r,fed-calib --out $(call quote,$(FOLDER)/add-ons) >/dev/null
 	@$(REPORT) fcil --methods fed-ncm,fed-ncm-cnn,fed-calib --out $(call quote,$(FOLDER)/fcil) >/dev/null
-	@$(BIN)/ffscil report table1 --profile desk --methods uopp,fed-ncm,fed3r,teen,fed-calib,fed-ncm-lora,fed-calib-lora \
+	@$(BIN)/ffscil report table1 --profile desk \
+	  --methods uopp,fed-dualp,fed-ncm,fed3r,teen,fed-calib,fed-ncm-lora,fed-calib-lora \
 	  --results results/reference --out $(call quote,$(FOLDER)/desk) >/dev/null
 	@for name in vit-b vit-b-lora; do \
 	  $(BIN)/ffscil report results/reference/$$name.toml --profile paper --results results/reference \
