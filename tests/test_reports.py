@@ -111,13 +111,20 @@ def test_a_remedy_is_named_where_it_is_on(fake, decays):
     assert ("Fed-CODAP: its rate falls along a cosine" in notes_of(report)) == decays
 
 
-def test_the_methods_without_8_stored_trials_are_named_under_a_table(fake):
+def test_a_method_has_8_stored_trials_or_says_that_it_is_untuned():
     stored = Path(__file__).parents[1] / "results/reference/tuning"
     methods = [entry.info for entry in registry.built_in_methods().values()]
-    lacking = {m.label for m in methods if m.grid and len(list(stored.glob(f"{m.name}_cifar100_laptop_*"))) < 8}
-    asked = replace(request(), methods=[method.name for method in methods])
-    notes = notes_of(build_report(asked, [fake(plan(method.name), [70, 60]) for method in methods], {}))
-    assert set(re.search(r"the 8 trials of ffscil tune: (.*?)\.", notes)[1].split(", ")) == lacking
+    lacking = {m.name for m in methods if m.grid and len(list(stored.glob(f"{m.name}_cifar100_laptop_*"))) < 8}
+    assert lacking == {method.name for method in methods if "laptop" in method.untuned_in}
+
+
+@pytest.mark.parametrize("profile", ["laptop", "desk"])
+def test_a_method_is_named_under_the_tables_of_the_profile_that_it_is_untuned_in(fake, monkeypatch, profile):
+    entry = registry.built_in_methods()["teen"]
+    untuned = replace(entry, info=replace(entry.info, untuned_in=[profile]))
+    monkeypatch.setitem(registry.built_in_methods(), "teen", untuned)
+    notes = notes_of(build_report(request(), [fake(plan(name), [70, 60]) for name in ("teen", "fed3r")], {}))
+    assert ("the 8 trials of ffscil tune: TEEN." in notes) == (profile == "laptop")
 
 
 def test_every_published_row_gives_its_printed_figures_but_for_the_known_slips():
