@@ -88,14 +88,14 @@ reports: export FFSCIL_DATA =
 reports: OUT = reports/reference
 reports: REPORT = $(BIN)/ffscil report --profile laptop --results results/reference
 reports: .venv/installed
-	@for name in table1 ablation calib-ablation costs onboarding one-round; do \
+	@for name in table1 ablation calib-ablation costs rivals fcil onboarding one-round; do \
 	  $(REPORT) $$name --out $(call quote,$(FOLDER))/$$name >/dev/null || exit; \
 	done
 	@$(REPORT) ablation --set method.base_rate=0.015 --out $(call quote,$(FOLDER)/ablation-release-rate) >/dev/null
 	@$(REPORT) table1 --set shots=1 --methods uopp,fed-dualp,fed-ncm,fed3r,teen,fed-calib,fed-ncm-lora,fed-calib-lora \
 	  --out $(call quote,$(FOLDER)/table1-1shot) >/dev/null
 	@$(REPORT) add-ons --methods fed-ncm,fed3r,fed-calib --out $(call quote,$(FOLDER)/add-ons) >/dev/null
-	@$(REPORT) fcil --methods fed-ncm,fed-ncm-cnn,fed-calib --out $(call quote,$(FOLDER)/fcil) >/dev/null
+	@$(REPORT) standalone --dataset cifar100 --out $(call quote,$(FOLDER)/standalone) >/dev/null
 	@$(BIN)/ffscil report table1 --profile desk \
 	  --methods uopp,fed-dualp,fed-ncm,fed3r,teen,fed-calib,fed-ncm-lora,fed-calib-lora \
 	  --results results/reference --out $(call quote,$(FOLDER)/desk) >/dev/null
