@@ -31,6 +31,7 @@ from ffscil.runs.runner import RunBusy
 from ffscil.sweeps.experiment import Request, load_experiment
 
 REFERENCE = Path(__file__).parents[1] / "results" / "reference"
+OTHER_SCENARIOS = ("federation.", "upload.", "privacy.")
 BLOCK, HEADER = 32_768, 7
 
 
@@ -59,9 +60,9 @@ def service(monkeypatch, tmp_path_factory):
 
 
 def copy_records(results, pattern):
-    """Those that use no add-on."""
+    """Those of the default federation that use no add-on."""
     for path in REFERENCE.glob(f"{pattern}/record.json"):
-        if not any(key.startswith(("upload.", "privacy.")) for key in read_record(path.parent).variant):
+        if not any(key.startswith(OTHER_SCENARIOS) for key in read_record(path.parent).variant):
             (results / path.parent.name).mkdir(parents=True)
             shutil.copy(path, results / path.parent.name)
     return read_records(results)
