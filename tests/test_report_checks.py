@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import timm
+from matplotlib import rc_context
 from test_reports import fake, plan, request, rows_of  # noqa: F401 (a fixture)
 
 import toy
@@ -289,3 +290,23 @@ def test_table_1_groups_its_rows_and_curves(fake, monkeypatch):
     assert max(len(axes.lines) for axes in panels) <= figures.MOST_CURVES
     assert {line.get_gid() for axes in panels for line in axes.lines} == {row[0] for row in cnn.rows + vit.rows}
     assert all(axes.get_shared_y_axes().joined(axes, panels[0]) for axes in panels)
+
+
+@pytest.mark.parametrize("name", ["table1", "rivals", "fcil", "fcil-target", "fcil-quantity"])
+def test_no_title_or_legend_of_a_figure_runs_into_another(fake, monkeypatch, name):
+    drawn = []
+    monkeypatch.setattr(Document, "add_plot", lambda _, plot, draw, view: drawn.append((draw, view)))
+    asked = Request(name, load_experiment(name), "laptop")
+    build_report(asked, [fake(one, [60, 50]) for one in asked.plans()], {})
+    view = next(view for draw, view in drawn if draw is figures.curves)
+    with rc_context(figures.STYLE):
+        figure = figures.curves(view)
+        figure.draw_without_rendering()
+        titles = [axes.title.get_window_extent() for axes in figure.axes if axes.get_title()]
+        legends = [axes.get_legend().get_window_extent() for axes in figure.axes if axes.get_legend()]
+        panels = [axes.get_window_extent() for axes in figure.axes if axes.lines]
+    assert titles and legends
+    for box in titles + legends:
+        assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max)
+        assert box.count_overlaps(titles + legends + panels) == 1  # itself
+    assert min(panel.width for panel in panels) >= 0.9 * figure.dpi  # in inches: no legend has squeezed the panels

@@ -1,6 +1,7 @@
 """Figures, sized for a paper. A method has one colour and one marker in all of them."""
 
 import math
+import textwrap
 import zlib
 from collections.abc import Sequence
 from statistics import fmean
@@ -44,6 +45,8 @@ MARKERS: tuple[Any, ...] = (
 )  # fmt: skip
 LINE_STYLES = ("-", "--", ":", "-.")
 MOST_CURVES = 8  # in one panel; more are split by family
+FAMILY_WIDTH = TEXT_WIDTH / 4  # the least that a family's title and legend need
+LEGEND_LETTERS = 16  # in a line of a family's legend; a wider legend would squeeze every panel
 VIT_FAMILIES = {"Prompt": "ViT with prompts", "Params (A,B)": "ViT with LoRA", "None": "Frozen ViT"}  # by `trainable`
 
 
@@ -116,7 +119,7 @@ def curves_by_family(view: View) -> Figure:
     families = list(dict.fromkeys(family(entry) for group in groups for entry in group))
     cells = [(metric, group) for group in groups for metric in view.output.metrics]
     heights = [2.4 if len(cells) == 1 else 1.65] * len(cells) + [0.8]
-    figure = Figure(figsize=(TEXT_WIDTH, sum(heights) + 0.3))
+    figure = Figure(figsize=(max(TEXT_WIDTH, FAMILY_WIDTH * len(families)), sum(heights) + 0.3))
     grid = figure.add_gridspec(len(heights), len(families), height_ratios=heights)
     lines: dict[str, dict[str, Any]] = {name: {} for name in families}
     for row, (metric, group) in enumerate(cells):
@@ -133,7 +136,8 @@ def curves_by_family(view: View) -> Figure:
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     for column, own in enumerate(lines.values()):
         (axes := figure.add_subplot(grid[-1, column])).set_axis_off()
-        axes.legend(own.values(), own.keys(), loc="upper left", frameon=False, borderaxespad=0, borderpad=0)
+        labels = [textwrap.fill(label, LEGEND_LETTERS) for label in own]
+        axes.legend(own.values(), labels, loc="upper left", frameon=False, borderaxespad=0, borderpad=0)
     return figure
 
 
