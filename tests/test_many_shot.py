@@ -155,3 +155,28 @@ def test_real_sites_use_all_their_images_as_the_simulation_does(tmp_path):
     real, simulated = sites.serve("fed-ncm", **changes), sites.simulate("fed-ncm", **changes)
     assert toy.outcome(real) == toy.outcome(simulated)
     assert read_record(simulated).holdings[2] == dict.fromkeys(site_lab.HELD["c"], site_lab.TRAIN_IMAGES)
+
+
+@pytest.mark.parametrize("profile", ["laptop", "desk"])
+@pytest.mark.parametrize(
+    ("overrides", "rate"),
+    [
+        ({}, 2),
+        ({"shots": 30}, 2),
+        ({"shots": "all"}, 3),
+        ({"Shots": "ALL"}, 3),
+        ({"shots": "all", "method.rate": 2}, 2),
+    ],
+)
+def test_a_many_shot_preset_holds_under_all_shots_alone_and_yields_to_the_user(profile, overrides, rate):
+    presets = {"laptop": {"rate": 1, "other": 1}, "laptop/cifar100": {"rate": 2}, "laptop/many-shot": {"rate": 3}}
+    method = registry.MethodInfo("mine", defaults={"rate": 0, "other": 0}, presets=presets)
+    plan = plan_run(method, profile, "cifar100", overrides)
+    assert plan.method_settings == {"rate": rate, "other": 1}
+    assert ("method.rate" in plan.variant) == ("method.rate" in overrides)
+    assert plan_run(method, "paper", "cifar100", {"shots": "all"}).method_settings == method.defaults
+
+
+def test_a_search_on_many_shot_tasks_prints_a_many_shot_preset(lab, cli, tmp_path):
+    code, out, _ = cli("tune", *lab.command("pilora", tmp_path)[1:], "--set", "shots=all", "--trials", "1")
+    assert code == 0 and '[presets."demo/many-shot"]\nbase_rate = ' in out

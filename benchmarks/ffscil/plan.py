@@ -24,6 +24,7 @@ from ffscil.wording import shots_in_words
 # They say where a run computes and which data it accepts. The data's fingerprint holds what that changes.
 OPERATIONAL = ("device", "data.allow_partial", "data.skip_unreadable", "data.encoding", "data.order")
 OWN_COLUMNS = ("seed", "shots", *OPERATIONAL)  # never part of a variant
+MANY_SHOT = "many-shot"  # under shots=all, the preset "PROFILE/many-shot" has the last word
 
 
 @dataclass(frozen=True)
@@ -131,21 +132,23 @@ def checked_overrides(overrides: Mapping[str, Any], defaults: Mapping[str, Any],
     return checked
 
 
-def preset(method: MethodInfo, profile: Profile, dataset: str) -> dict[str, Any]:
+def preset(method: MethodInfo, profile: Profile, dataset: str, many_shot: bool = False) -> dict[str, Any]:
     if method.control_of:
-        original = preset(find_method(method.control_of).info, profile, dataset)
+        original = preset(find_method(method.control_of).info, profile, dataset, many_shot)
         return {key: value for key, value in original.items() if key in method.defaults}
     values: dict[str, Any] = {}
     for name in filter(None, [profile.presets_of, profile.name]):
         values |= method.presets.get(name, {}) | method.presets.get(f"{name}/{dataset}", {})
+        if many_shot:
+            values |= method.presets.get(f"{name}/{MANY_SHOT}", {})
     return values
 
 
-def default_settings(method: MethodInfo, profile: Profile, dataset: str) -> dict[str, Any]:
+def default_settings(method: MethodInfo, profile: Profile, dataset: str, many_shot: bool = False) -> dict[str, Any]:
     harness = flatten(find_dataset(dataset).settings) | flatten(profile.settings)
     harness |= flatten(profile.datasets.get(dataset, {}))
     own = method.defaults | {key: value for key, value in profile.training.items() if key in method.defaults}
-    own |= preset(method, profile, dataset)
+    own |= preset(method, profile, dataset, many_shot)
     return flatten(validated(RunSettings, nest(harness)).model_dump() | {"method": own})
 
 
@@ -155,7 +158,8 @@ def plan_run(
     info = find_method(method).info if isinstance(method, str) else method
     scale = find_profile(profile)
     dataset = find_dataset(dataset or scale.dataset).name
-    defaults = default_settings(info, scale, dataset)
+    many_shot = str(with_dotted_keys(overrides or {}).get("shots")).lower() == "all"
+    defaults = default_settings(info, scale, dataset, many_shot)
     given = checked_overrides(overrides or {}, defaults, info.name)
     if given.get("follow") == "release":
         if info.release:

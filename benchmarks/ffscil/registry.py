@@ -39,7 +39,8 @@ class MethodInfo:
     keeps: str = "not stated"
     order: int = 50  # of rows in tables; the paper's last row, UOPP, has 100
     defaults: dict[str, Any] = field(default_factory=dict)
-    presets: dict[str, dict[str, Any]] = field(default_factory=dict)  # by "PROFILE" or "PROFILE/DATASET"
+    # By "PROFILE", "PROFILE/DATASET" or "PROFILE/many-shot".
+    presets: dict[str, dict[str, Any]] = field(default_factory=dict)
     grid: dict[str, list[Any]] = field(default_factory=dict)
     few_shot_settings: list[str] = field(default_factory=list)  # those that cannot affect the base task
     release: dict[str, Any] = field(default_factory=dict)  # the settings that `follow=release` switches on

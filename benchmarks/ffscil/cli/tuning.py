@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from ffscil.cli.starting import import_networks
 from ffscil.console import say
-from ffscil.plan import describe, parse_assignments, plan_run
+from ffscil.plan import MANY_SHOT, describe, parse_assignments, plan_run
 
 
 def tune(args: Namespace) -> None:
@@ -20,7 +20,7 @@ def tune(args: Namespace) -> None:
     print(f"# {plan.method.name}: strict Avg on held-out training images of the base-class stream of {plan.dataset}")
     for trial in trials:
         print(f"# {'diverged' if trial.score is None else f'{trial.score:8.2f}'}  {describe(trial.settings)}")
-    print(f"[presets.{plan.profile}]")
+    print(f'[presets."{plan.profile}/{MANY_SHOT}"]' if plan.settings.shots == "all" else f"[presets.{plan.profile}]")
     for key, value in tuning.best_trial(trials).settings.items():
         print(f"{key} = {json.dumps(value)}", flush=True)
     say(f"To use this choice in run, sweep or report, add: --tuned {shlex.quote(str(out))}")

@@ -56,9 +56,8 @@ def _departures(record: Record) -> dict[str, object]:
     """From today's presets, or a run from before a retuning would have the same name as one from after."""
     # `follow` stands for all the settings that it switches on.
     follow = {"follow": "release"} if record.settings.get("follow") == "release" else {}
-    departures = differences(plan_run(_method(record), record.profile, record.dataset, follow), record)
-    departures.pop("shots", None)  # captions give them
-    return departures | follow
+    shots = {"shots": record.settings["shots"]}  # captions give them, and many-shot runs may have their own preset
+    return differences(plan_run(_method(record), record.profile, record.dataset, follow | shots), record) | follow
 
 
 def _entries(records: Sequence[Record], stored: Sequence[Record]) -> tuple[list[Entry], list[str]]:
