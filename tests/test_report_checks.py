@@ -112,6 +112,13 @@ def test_the_audit_names_a_run_by_its_departures_from_todays_preset(fake):
     assert "profile laptop with follow=release;" in tables[1].context
 
 
+def test_the_audit_holds_a_many_shot_run_against_the_many_shot_preset(fake):
+    few_shot_rate = {"method.few_shot_rate": plan("pilora").method_settings["few_shot_rate"]}
+    records = [fake(plan("pilora", shots="all", **changes), [50, 50]) for changes in ({}, few_shot_rate)]
+    usual, changed = sorted(row[0] for row in build_audit(records).items[0].content.rows)
+    assert usual == "PILoRA" and "few_shot_rate" in changed
+
+
 def test_a_note_gives_the_settings_that_report_older_runs(fake):
     def in_paper(name, **overrides):
         return replace(request(), profile="paper", overrides=overrides), registry.find_method(name).info
