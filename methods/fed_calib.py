@@ -118,7 +118,7 @@ class FedCalib(ClassStatistics):
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         if phase.name == OFFER:
             return Update(offer(data))
-        data = assigned(data, message["reporter"]) if "reporter" in message else data
+        data = assigned(data, message["reporter"]) if "reporter" in message else data.distinct()
         if not len(data):
             return Update({})
         features = data.map(lambda images: self.embed(message, images))

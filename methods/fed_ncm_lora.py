@@ -43,6 +43,9 @@ class FedNCMLora(ClassStatistics):
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         if phase.name == TRAIN:
             return self.adaptation.client_update(message, private, data, phase.task, phase.round)
+        data = data.distinct()
+        if not len(data):
+            return Update({})
         return Update(means_message(data.map(lambda images: self.embed(message, images)), data.labels))
 
     def describe_upload(self, phase: Phase) -> Upload:

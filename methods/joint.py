@@ -68,8 +68,7 @@ class Joint(Method):
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
         if phase.name == OFFER:
             return Update(offer(data))
-        if phase.task.shared_images:
-            data = assigned(data, message["reporter"])
+        data = assigned(data, message["reporter"]) if phase.task.shared_images else data.distinct()
         if not len(data):
             return Update({})
         return Update({"images": data.images(), "labels": data.labels.int()})

@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ffscil.backbones.text import embed_texts
-from ffscil.console import say
-from ffscil.errors import UserError
 from ffscil.local_paths import is_local_path
 from ffscil.method import LocalData, Phase, Task, Tensors, Update, Upload
 from ffscil.settings import Share, Weight
@@ -30,12 +28,10 @@ POSITIONS_PER_NOISY_LAYER = 10
 ADVERSARIAL_DELAY = 3
 NORMALISATION_RATE = 0.01
 FEATURE_WEIGHT = 5  # of the student's projection loss
-ENCODER, FALLBACK = 0, 1
 
 
 class LanderSettings(ReplaySettings):
     text_encoder: str
-    text_fallback: str
     radius: Weight
     bounding_weight: Weight
     final_rate_ratio: Share
@@ -98,27 +94,19 @@ class Lander(DataFreeReplay):
         return embed_texts(encoder, texts, "method.text_encoder")
 
     def initial_state(self) -> Tensors:
-        settings, source = self.settings, ENCODER
-        try:
-            anchors, is_clip = self._anchors(settings.text_encoder)
-        except UserError as error:
-            if settings.text_fallback in ("none", settings.text_encoder):
-                raise
-            say(f"{error} Going on with {settings.text_fallback}, which every table of this run will state.")
-            (anchors, is_clip), source = self._anchors(settings.text_fallback), FALLBACK
+        anchors, is_clip = self._anchors(self.settings.text_encoder)
         projection = nn.Linear(self.backbone.width, anchors.shape[1])
         return (
             super().initial_state()
             | grouped(MODEL, {"projection.weight": projection.weight, "projection.bias": projection.bias})
             | grouped(
                 "text",
-                {"anchors": anchors if is_clip else rescaled(anchors), "origin": torch.tensor([source, is_clip])},
+                {"anchors": anchors if is_clip else rescaled(anchors), "origin": torch.tensor([is_clip])},
             )
         )
 
     def notes(self, state: Tensors) -> list[str]:
-        source, is_clip = state["text/origin"].tolist()
-        encoder = self.settings.text_encoder if source == ENCODER else self.settings.text_fallback
+        is_clip, encoder = state["text/origin"][-1], self.settings.text_encoder
         shown = Path(encoder).name if is_local_path(encoder) else encoder
         substitute = f"its label anchors come from {shown}, rescaled, in place of CLIP's text encoder"
         return super().notes(state) if is_clip else [substitute, *super().notes(state)]

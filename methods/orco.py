@@ -201,7 +201,7 @@ class OrCo(Method):
         if phase.name == EXEMPLARS:
             return Update({}, self._with_exemplars(private, data))
         if phase.name == MEANS:
-            unmatched = data.subset(message["counts"][data.labels] == 0)
+            unmatched = data.subset(message["counts"][data.labels] == 0).distinct()
             if not len(unmatched):
                 return Update({})
             features = unmatched.map(lambda images: self.hidden_features(message, images))

@@ -14,7 +14,7 @@ WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 PATH_SETTINGS = (
     INDEX_LISTS,
     *("backbone.name", "backbone.weights", "backbone.cnn", "backbone.cnn_weights"),
-    *("method.text_encoder", "method.text_fallback"),
+    "method.text_encoder",
 )
 # What a backslash leaves in a TOML string: itself, or the character of an escape.
 AS_SLASHES = str.maketrans({"\\": "/", "\b": "/b", "\t": "/t", "\n": "/n", "\f": "/f", "\r": "/r"})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
@@ -57,6 +57,7 @@ class LocalData:
     _source: ImageSource
     _rows: np.ndarray
     _sample: np.ndarray
+    _repeated_rows: Collection[int] = ()
 
     @classmethod
     def from_rows(
@@ -79,6 +80,16 @@ class LocalData:
     def sample(self) -> LocalData:
         """The images to train on in this round: all, or the profile's cap, spread evenly over the classes."""
         return self.subset(self._sample)
+
+    def distinct(self) -> LocalData:
+        """The images to put into a statistic. It leaves out those that another client held first in this task.
+
+        Clients' own shots overlap where a class has too few images, and a count must not take one image for two. Where
+        `task.shared_images` says that all holders have the same images, it leaves out none.
+        """
+        if not len(self._repeated_rows):
+            return self
+        return self.subset(~np.isin(self._rows, list(self._repeated_rows)))
 
     def images(self) -> Tensor:
         return image_tensor(self._source.read(self._rows), self.labels.device)

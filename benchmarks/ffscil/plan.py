@@ -3,7 +3,7 @@
 import json
 import shlex
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, time
 from pathlib import Path
@@ -24,7 +24,9 @@ from ffscil.wording import shots_in_words
 # They say where a run computes and which data it accepts. The data's fingerprint holds what that changes.
 OPERATIONAL = ("device", "data.allow_partial", "data.skip_unreadable", "data.encoding", "data.order")
 OWN_COLUMNS = ("seed", "shots", *OPERATIONAL)  # never part of a variant
-MANY_SHOT = "many-shot"  # under shots=all, the preset "PROFILE/many-shot" has the last word
+SHOT_RULE = "federation.few_shot_images"
+# Under shots=all, or where each client draws its own shots, the preset "PROFILE/<this>" has the last word.
+MANY_SHOT, OWN = "many-shot", "own"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class RunPlan:
     @property
     def variant(self) -> dict[str, Any]:
         return with_paths_hashed({key: value for key, value in self.changed.items() if key not in OWN_COLUMNS})
+
+    @property
+    def preset_names(self) -> list[str]:
+        return preset_names(find_profile(self.profile), self.dataset, regime(self.flat))
 
     @property
     def title(self) -> str:
@@ -132,23 +138,48 @@ def checked_overrides(overrides: Mapping[str, Any], defaults: Mapping[str, Any],
     return checked
 
 
-def preset(method: MethodInfo, profile: Profile, dataset: str, many_shot: bool = False) -> dict[str, Any]:
+def shot_rule(profile: Profile, dataset: str, overrides: Mapping[str, Any]) -> dict[str, str]:
+    """Give the profile's rule for whose shots they are, as a setting, or nothing where it does not apply.
+
+    Many-shot tasks have no shots to draw, and the community's index lists name the same shots for everyone.
+    """
+    draws_shots = not (_is_many_shot(overrides) or overrides.get("data.index_lists"))
+    return {SHOT_RULE: profile.benchmark_shots} if find_dataset(dataset).is_benchmark and draws_shots else {}
+
+
+def _is_many_shot(settings: Mapping[str, Any]) -> bool:
+    return str(settings.get("shots")).lower() == "all"
+
+
+def regime(settings: Mapping[str, Any]) -> str:
+    """Name the kind of later tasks that may have presets of its own. Shared shots have the plain presets."""
+    if _is_many_shot(settings):
+        return MANY_SHOT
+    return OWN if settings.get(SHOT_RULE) == OWN else ""
+
+
+def preset_names(profile: Profile, dataset: str, regime: str) -> list[str]:
+    """List the presets that apply to a run. A later one overrides an earlier one."""
+    suffixes = ["", *(f"/{part}" for part in (dataset, regime) if part)]
+    return [name + suffix for name in (profile.presets_of, profile.name) if name for suffix in suffixes]
+
+
+def preset(method: MethodInfo, names: Sequence[str]) -> dict[str, Any]:
     if method.control_of:
-        original = preset(find_method(method.control_of).info, profile, dataset, many_shot)
+        original = preset(find_method(method.control_of).info, names)
         return {key: value for key, value in original.items() if key in method.defaults}
-    values: dict[str, Any] = {}
-    for name in filter(None, [profile.presets_of, profile.name]):
-        values |= method.presets.get(name, {}) | method.presets.get(f"{name}/{dataset}", {})
-        if many_shot:
-            values |= method.presets.get(f"{name}/{MANY_SHOT}", {})
-    return values
+    return {key: value for name in names for key, value in method.presets.get(name, {}).items()}
 
 
-def default_settings(method: MethodInfo, profile: Profile, dataset: str, many_shot: bool = False) -> dict[str, Any]:
+def default_settings(
+    method: MethodInfo, profile: Profile, dataset: str, overrides: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Give every setting's value before the user's `overrides`, which only choose the shot rule and the presets."""
+    stated = with_dotted_keys(overrides or {})
     harness = flatten(find_dataset(dataset).settings) | flatten(profile.settings)
-    harness |= flatten(profile.datasets.get(dataset, {}))
+    harness |= shot_rule(profile, dataset, stated) | flatten(profile.datasets.get(dataset, {}))
     own = method.defaults | {key: value for key, value in profile.training.items() if key in method.defaults}
-    own |= preset(method, profile, dataset, many_shot)
+    own |= preset(method, preset_names(profile, dataset, regime(harness | stated)))
     return flatten(validated(RunSettings, nest(harness)).model_dump() | {"method": own})
 
 
@@ -158,8 +189,7 @@ def plan_run(
     info = find_method(method).info if isinstance(method, str) else method
     scale = find_profile(profile)
     dataset = find_dataset(dataset or scale.dataset).name
-    many_shot = str(with_dotted_keys(overrides or {}).get("shots")).lower() == "all"
-    defaults = default_settings(info, scale, dataset, many_shot)
+    defaults = default_settings(info, scale, dataset, overrides)
     given = checked_overrides(overrides or {}, defaults, info.name)
     if given.get("follow") == "release":
         if info.release:

@@ -39,13 +39,13 @@ class MethodInfo:
     keeps: str = "not stated"
     order: int = 50  # of rows in tables; the paper's last row, UOPP, has 100
     defaults: dict[str, Any] = field(default_factory=dict)
-    # By "PROFILE", "PROFILE/DATASET" or "PROFILE/many-shot".
+    # By "PROFILE", "PROFILE/DATASET", "PROFILE/own" or "PROFILE/many-shot".
     presets: dict[str, dict[str, Any]] = field(default_factory=dict)
     grid: dict[str, list[Any]] = field(default_factory=dict)
     few_shot_settings: list[str] = field(default_factory=list)  # those that cannot affect the base task
     release: dict[str, Any] = field(default_factory=dict)  # the settings that `follow=release` switches on
     adaptation_settings: list[str] = field(default_factory=list)  # if any, the only ones that the base rounds use
-    # The settings that name a text encoder for `fetch`, the preferred one first. "random" and "none" name none.
+    # The settings that name a text encoder for `fetch`. "random" and "none" name none.
     text_encoders: list[str] = field(default_factory=list)
     work: dict[str, Any] = field(default_factory=dict)  # for --dry-run; `Habits` in sweeps/work.py has its keys
     only_with: dict[str, dict[str, Any]] = field(default_factory=dict)  # settings that act only beside these values
@@ -56,7 +56,8 @@ class MethodInfo:
     meant_to_forget: bool = False  # a baseline that shows forgetting, which the report's guard takes for no fault
     # By setting, what a table says of a run that departs from its default to make up for a small profile.
     remedies: dict[str, str] = field(default_factory=dict)
-    untuned_in: list[str] = field(default_factory=list)  # profiles whose presets lack the search that other methods had
+    # Each "PROFILE" or "PROFILE/own" whose preset lacks the search that other methods had.
+    untuned_in: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class DatasetInfo:
     label: str
     about: str
     settings: dict[str, Any]
+    is_benchmark: bool = False  # a public data set of the literature, on which a profile's `benchmark_shots` holds
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Profile:
     tuning: dict[str, Any] = field(default_factory=dict)  # settings that `tune` changes, to make trials cheaper
     stand_in: bool = False  # whether experiments use `dataset` in place of those that they name
     gigabytes_per_run: float = 3.0  # what a run asks of Ray
+    benchmark_shots: str = "shared"  # federation.few_shot_images on the benchmarks
     presets_of: str = ""  # the profile whose presets hold here too, unless a method has its own for this one
 
 

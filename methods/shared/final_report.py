@@ -17,4 +17,4 @@ def reporters_of(state: Tensors, task: Task) -> Tensors:
 
 
 def images_to_report(data: LocalData, message: Tensors, task: Task) -> LocalData:
-    return assigned(data, message["reporter"]) if task.shared_images else data
+    return assigned(data, message["reporter"]) if task.shared_images else data.distinct()

@@ -36,7 +36,7 @@ def unreported(data: LocalData, private: Tensors, counts: Tensor, task: Task) ->
     fresh = ~torch.isin(data.labels, reported)
     if task.shared_images:
         fresh &= counts[data.labels] == 0
-    return data.subset(fresh), private | {"reported": torch.cat([reported, data.labels]).unique()}
+    return data.subset(fresh).distinct(), private | {"reported": torch.cat([reported, data.labels]).unique()}
 
 
 def means_message(values: Tensor, labels: Tensor) -> Tensors:

@@ -61,6 +61,11 @@ class Privacy(AddOn):
         return noise_multiplier(budget.epsilon, budget.delta, max(1, self.releases(task).most))
 
     def obstacle(self) -> str | None:
+        if self.partition and self.partition.has_overlapping_shots:
+            return (
+                "a class has too few images for disjoint shots, so several clients would each spend the whole budget "
+                "on one image (federation.few_shot_images=shared, or fewer shots or clients, avoids that)"
+            )
         for phase in self.all_phases():
             if obstacle := self._obstacle_in(phase):
                 return obstacle

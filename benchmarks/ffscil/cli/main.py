@@ -121,7 +121,7 @@ OPTIONS: dict[str, dict[str, object]] = {
         "help": "it changes no answer (default: %(default)s)",
     },
     "--device": {"default": "auto", "help": "auto, cpu, cuda, cuda:N or mps"},
-    "--trials": {"type": _count, "default": 8, "metavar": "N", "help": "at most this many (default: %(default)s)"},
+    "--trials": {"type": _count, "metavar": "N", "help": "at most this many (default: 8, or 4 with --few-shot)"},
     "--keys": {"type": _path, "metavar": "DIR", "help": "from `ffscil keys`; needed beyond loopback"},
     "--max-message": {
         "type": _amount,
@@ -202,6 +202,16 @@ def build_parser() -> argparse.ArgumentParser:
     learn.add_argument("--encoding", default="", help="of a manifest that is not UTF-8, UTF-16 or Windows-1252")
     tune = command(
         "tune", "tuning.tune", "search a method's grid on the base-class stream", f"--method {SCENARIO} --trials"
+    )
+    tune.add_argument(
+        "--few-shot", action="store_true", help="search only the few-shot settings, around the preset, on one base task"
+    )
+    tune.add_argument(
+        "--start",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="with --few-shot: where a setting's search starts, in place of its preset",
     )
     tune.add_argument("--out", type=_path, metavar="FILE", help="for --tuned (default: a file in the results folder)")
     command("check", "checking.check", "hold a method to the contract, on a toy problem", "--method --plugin --set")

@@ -208,7 +208,7 @@ class Suite:
 
     def _with_other_few_shot_settings(self, run: Run) -> Run:
         """A run whose base task `run` will share."""
-        changes: dict[str, Any] = {"shots": 1, "federation.rounds": 1}
+        changes: dict[str, Any] = {"shots": 1, "federation.rounds": 1, "federation.few_shot_images": "own"}
         for key in run.plan.method.few_shot_settings:
             if key not in run.plan.method_settings:
                 raise RunFailed(f"MethodInfo.few_shot_settings names '{key}', which is no setting. Correct the name.")

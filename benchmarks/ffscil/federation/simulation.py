@@ -52,7 +52,10 @@ class SimulatedSites:
         for client, classes in self.partition.audience(phase.task, phase.round, phase.audience).items():
             holding = self.partition.holding(phase.task, phase.round, client, classes)
             labels = torch.from_numpy(holding.labels).to(device, torch.int64)
-            yield client, LocalData.from_rows(client, labels, images, holding.rows, holding.sample)
+            yield (
+                client,
+                LocalData(client, labels, images, holding.rows, holding.sample, holding.repeated),
+            )
             self.served(phase)
 
     def holdings(self, task: Task) -> Holdings:

@@ -7,7 +7,6 @@ from ffscil.backbones.configs import CONFIG, PREPROCESSOR
 from ffscil.backbones.loading import CPU, forget_backbones, load_backbone
 from ffscil.backbones.sources import PRETRAINED
 from ffscil.backbones.text import embed_texts
-from ffscil.console import say
 from ffscil.errors import UserError
 from ffscil.local_paths import INDEX_LISTS, is_local_path
 from ffscil.machines.copying import copy_files
@@ -40,25 +39,14 @@ def fetch_backbone(kind: str, settings: BackboneSettings, image_side: int, to: P
 
 
 def fetch_text_encoders(plan: RunPlan, to: Path) -> list[Path]:
-    """The method's encoder and its fallbacks. One of them is enough, as it is for a run."""
-    folders, errors, has_one = [], [], False
+    """Copy each text encoder that the method's settings name, after checking that it loads."""
+    folders = []
     for key in plan.method.text_encoders:
         encoder = plan.method_settings[key]
-        if encoder in NO_ENCODER:
-            has_one = has_one or encoder == "random"
-            break
-        try:
+        if encoder not in NO_ENCODER:
             embed_texts(encoder, ["A photo."], f"method.{key}")
-        except UserError as error:
-            errors.append(error)
-            continue
-        has_one = True
-        if not is_local_path(encoder):
-            folders.append(_copy_repository(encoder, to))
-    if errors and not has_one:
-        raise errors[0]
-    for failure in errors:
-        say(f"{failure} Going on without it, since {plan.method.name} has another text encoder to use.")
+            if not is_local_path(encoder):
+                folders.append(_copy_repository(encoder, to))
     return folders
 
 

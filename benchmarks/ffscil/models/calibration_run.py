@@ -104,7 +104,8 @@ class RunCalibrator:
         for task in scenario.shape.tasks:
             for client, classes in self.partition.task_holdings(task).items():
                 held.update(self.partition.holding(task, 0, client, list(classes)).rows.tolist())
-        return [rows[[row in held for row in rows.tolist()]] if len(rows) else rows for rows in scenario.train_rows]
+        distinct = (dict.fromkeys(rows.tolist()) for rows in scenario.train_rows)  # clients' own shots may overlap
+        return [np.array([row for row in rows if row in held], dtype=int) for rows in distinct]
 
     def _unused_rows(self, label: int, used: np.ndarray, most: int) -> np.ndarray:
         """Further training images of the class, such as those beyond the shots. They are new to every method."""

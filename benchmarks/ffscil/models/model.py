@@ -30,6 +30,7 @@ from ffscil.pixel_range import PixelRange
 from ffscil.protocol.evaluation import usable_scores
 from ffscil.protocol.shape import Shape, Task
 from ffscil.registry import find_method, showing_plugin_errors
+from ffscil.runs.migrations import without_retired_settings
 from ffscil.settings import nest, validated
 from ffscil.tensors import Tensors
 
@@ -128,7 +129,8 @@ class Model:
     def method_for(self, shape: Shape) -> Method:
         """The model's method, settings and backbone, for these classes and tasks."""
         method_class = find_method(self.description.method).load()
-        own = nest(self.description.settings | self.local_paths).get("method", {})
+        stored = without_retired_settings(self.description.method, self.description.settings | self.local_paths)
+        own = nest(stored).get("method", {})
         settings, backbone = validated(method_class.Settings, own, "method."), self.backbone
         with self.compute.step(0), showing_plugin_errors():
             return method_class(settings, shape, backbone)

@@ -17,6 +17,7 @@ class Holding:
     rows: np.ndarray
     labels: np.ndarray
     sample: np.ndarray  # positions of the images to train on in this round
+    repeated: np.ndarray  # those of the rows that another client held earlier in the task
 
 
 def classes_per_client(share: float, classes: int) -> int:
@@ -38,6 +39,31 @@ class Partition:
             if not task.shared_images
             for label, owners in self._deal(task).items()
         }
+        # For each class whose shots overlap, the first client to hold each image.
+        self._first_holders = {
+            label: self._first_holder_by_row(task, label)
+            for task in scenario.shape.tasks
+            for label, rows in enumerate(scenario.train_rows[task.classes], task.start)
+            if scenario.sites is None and len(np.unique(rows)) < len(rows)
+        }
+
+    @property
+    def has_overlapping_shots(self) -> bool:
+        return bool(self._first_holders)
+
+    def _first_holder_by_row(self, task: Task, label: int) -> dict[int, int]:
+        """Give each image to the first drawn client that holds it, or else to the first of the others."""
+        drawn = [
+            client
+            for index in range(task.rounds)
+            for client in self.drawn(task, index)
+            if label in self._classes(task, index, client)
+        ]
+        first: dict[int, int] = {}
+        for client in [*drawn, *range(self.clients)]:
+            for row in self._rows(client, label).tolist():
+                first.setdefault(row, client)
+        return first
 
     def _rule(self, task: Task) -> str:
         """How the task's images are dealt out."""
@@ -142,6 +168,14 @@ class Partition:
                 counts.setdefault(client, {}).update(held)
         return counts
 
+    def overlapping_images(self) -> dict[int, int]:
+        """Count the distinct images that drawn clients held of each class whose shots overlap."""
+        rows: dict[int, set[int]] = {label: set() for label in self._first_holders}
+        for client, held in self.holdings().items():
+            for label in held.keys() & rows.keys():
+                rows[label].update(self._rows(client, label).tolist())
+        return {label: len(distinct) for label, distinct in rows.items()}
+
     def check(self) -> None:
         if not self._participants(self.scenario.shape.tasks[0]):
             raise UserError(
@@ -156,4 +190,6 @@ class Partition:
         # Sorting by a random rank within each class takes the classes in turn, so a cap spreads evenly over them.
         turn = np.concatenate([random.permutation(len(part)) for part in parts]) + random.random(len(labels))
         sample = np.sort(np.argsort(turn)[: self.settings.client_images or None])
-        return Holding(np.concatenate(parts), labels, sample)
+        rows, first = np.concatenate(parts), self._first_holders
+        repeated = [at for at in np.flatnonzero(np.isin(labels, list(first))) if first[labels[at]][rows[at]] != client]
+        return Holding(rows, labels, sample, rows[np.array(repeated, dtype=int)])

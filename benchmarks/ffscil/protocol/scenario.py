@@ -23,7 +23,7 @@ class Scenario:
     shape: Shape
     train_images: ImageSource
     test_images: ImageSource
-    train_rows: list[np.ndarray]  # by class, in order of arrival
+    train_rows: list[np.ndarray]  # by class, in order of arrival; a row recurs where clients' own shots overlap
     test_rows: list[np.ndarray]
     sites: np.ndarray | None = None  # by row of the training images, where the data names its clients
     named_sites: NamedSites | None = None
@@ -112,13 +112,26 @@ def _shots(dataset: Dataset, rows: np.ndarray, label: int, shots: int, settings:
     if own and dataset.sites is not None:
         sites = dataset.sites[rows]
         return np.concatenate([rows[sites == site][:shots] for site in np.unique(sites)])
-    needed = shots * (settings.federation.clients if own else 1)
-    if needed > len(rows):
-        each, cure = "", "--shots"
-        if own:
-            each, cure = f" for each of {settings.federation.clients} clients", "--shots or federation.clients"
+    if shots > len(rows):
         raise UserError(
-            f"{shots} shots{each} were asked for, but the class '{dataset.class_names[label]}' has only {len(rows)} "
-            f"training images. Lower {cure}."
+            f"{shots} shots were asked for, but the class '{dataset.class_names[label]}' has only {len(rows)} "
+            "training images. Lower --shots."
         )
-    return rows[:needed]
+    return _own_shots(rows, shots, settings.federation.clients, settings.seed, label) if own else rows[:shots]
+
+
+def _own_shots(rows: np.ndarray, shots: int, clients: int, seed: int, label: int) -> np.ndarray:
+    """List every client's first shot, then every client's second, and so on.
+
+    The clients' shots are disjoint for as long as the class has enough images. After that each client draws from all
+    the images that it lacks, so two clients may hold the same one, as in UOPP's release.
+    """
+    disjoint = min(shots, len(rows) // clients)
+    dealt = rows[: disjoint * clients].reshape(disjoint, clients)
+    if disjoint == shots:
+        return dealt.ravel()
+    drawn = [
+        stream(seed, f"further shots {label}", client=client).permutation(np.setdiff1d(rows, dealt[:, client]))
+        for client in range(clients)
+    ]
+    return np.concatenate([dealt, np.stack(drawn, axis=1)])[:shots].ravel()

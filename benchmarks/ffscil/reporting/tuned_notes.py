@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ffscil.plan import describe, with_dotted_keys, with_paths_hashed
+from ffscil.plan import RunPlan, describe, with_dotted_keys, with_paths_hashed
 from ffscil.reporting.collect import Entry
 from ffscil.sweeps.experiment import Request
 from ffscil.sweeps.tuned import Tuned
@@ -32,13 +32,19 @@ def _note(request: Request, tuned: Tuned, entries: Sequence[Entry]) -> str:
     return " ".join(sentences)
 
 
+def _lacks_search(plan: RunPlan) -> bool:
+    """A profile that borrows another's presets also lacks the searches for own shots that the other lacks."""
+    names = {plan.profile, *(name for name in plan.preset_names if "/" in name)}
+    return bool(names & set(plan.method.untuned_in))
+
+
 def _untuned_note(request: Request, entries: Sequence[Entry]) -> list[str]:
-    methods = [entry.plan.method for entry in entries if entry.records and entry.method.name not in request.tuned]
-    labels = dict.fromkeys(method.label for method in methods if request.profile in method.untuned_in)
+    plans = [entry.plan for entry in entries if entry.records and entry.method.name not in request.tuned]
+    labels = dict.fromkeys(plan.method.label for plan in plans if _lacks_search(plan))
     if not labels:
         return []
     names = ", ".join(labels)
-    return [f"These methods may score too low, since their presets have not had the 8 trials of ffscil tune: {names}."]
+    return [f"These methods may score too low, since their presets have not had the others' trials: {names}."]
 
 
 def tuned_notes(request: Request, entries: Sequence[Entry]) -> list[str]:

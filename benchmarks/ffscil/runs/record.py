@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from ffscil.errors import UserError
 from ffscil.protocol import metrics
@@ -14,7 +14,8 @@ from ffscil.protocol.history import Score as Score
 from ffscil.protocol.history import Session as Session
 from ffscil.protocol.history import Stored as Stored
 from ffscil.protocol.history import Tally as Tally
-from ffscil.protocol.shape import Shape
+from ffscil.protocol.shape import Shape, Task
+from ffscil.runs.migrations import migrated_settings
 from ffscil.runs.stored import read_stored, require_keys, require_types
 from ffscil.settings import RunSettings, SplitSettings, flatten
 
@@ -61,6 +62,8 @@ class Record(History):
     clients: Tally
     clients_per_round: Tally
     holdings: dict[int, dict[int, Tally]]  # by client and class, the images held in the rounds that drew it
+    # By class, how many distinct images those were, only where clients' own shots overlap.
+    overlapping_images: dict[int, Tally] = Field(default={})
     partial_data: bool
     data_notes: list[str]
     notes: list[str]
@@ -123,6 +126,14 @@ class Record(History):
     def hardware(self) -> str:
         return "{device} on {processor}".format_map(self.provenance)
 
+    def distinct_images(self, task: Task) -> list[int]:
+        """Count, for each class of the task, the distinct training images that drawn clients held."""
+        combine = max if task.shared_images else sum
+        return [
+            self.overlapping_images.get(label) or combine([0, *(held.get(label, 0) for held in self.holdings.values())])
+            for label in range(task.start, task.stop)
+        ]
+
     def row(self, protocol: str, metric: str = "accuracy") -> list[float]:
         """The metric in each session that has it."""
         figures = (self.metrics_at(session, protocol)[metric] for session in range(len(self.sessions)))
@@ -147,4 +158,5 @@ def read_record(run_dir: Path) -> Record:
         "Restore it, or delete that file and repeat the run's command, which rebuilds it from the checkpoint if there "
         "is one."
     )
-    return read_stored(path, Record, FORMAT_VERSION, cure)
+    record = read_stored(path, Record, FORMAT_VERSION, cure)
+    return record.model_copy(update=migrated_settings(record))

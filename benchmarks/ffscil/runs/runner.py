@@ -24,7 +24,7 @@ from ffscil.federation.transport import Holdings, classes_not_held
 from ffscil.local_paths import is_local_path, with_paths_hashed
 from ffscil.method import Method
 from ffscil.models.calibration_run import lacks_calibration, store_calibration
-from ffscil.plan import OPERATIONAL, RunPlan
+from ffscil.plan import OPERATIONAL, SHOT_RULE, RunPlan
 from ffscil.protocol.evaluation import Evaluator
 from ffscil.protocol.partition import Partition
 from ffscil.protocol.scenario import build_scenario
@@ -34,6 +34,7 @@ from ffscil.runs.directory import CHECKPOINT_DIR as CHECKPOINT_DIR
 from ffscil.runs.directory import LOCK_FILE as LOCK_FILE
 from ffscil.runs.directory import RunBusy as RunBusy
 from ffscil.runs.directory import run_identity, run_lock
+from ffscil.runs.migrations import retired_settings_in_identity
 from ffscil.runs.provenance import provenance
 from ffscil.runs.record import FORMAT_VERSION, RECORD_FILE, History, Record, read_record
 from ffscil.settings import DataSettings, Section, flatten, validated
@@ -43,6 +44,7 @@ from ffscil.writing import require_writable, write_atomic
 
 LOCAL_PATHS_FILE = "local-paths.json"  # for `predict`, since the record holds no path
 BASE_TASKS_DIR = ".base-tasks"
+FEW_SHOT_ONLY = ("shots", "federation.rounds", SHOT_RULE)  # runs that differ only in these share their base task
 
 LoadedData = dict[tuple[str, DataSettings], tuple[Dataset, str]]
 
@@ -88,6 +90,7 @@ class Run:
         # A plug-in's defaults may change as its author works, so all of its settings count.
         own = self.method_settings.model_dump(exclude_defaults=plan.method.name in built_in_methods())
         settings = flatten(plan.settings.model_dump(exclude_defaults=True) | {"method": own})
+        settings |= retired_settings_in_identity(method.name, settings)
         names = [method.name, method.version, plan.profile, plan.dataset, self.fingerprint]
         sources = sorted({plan.method.source_hash, method.source_hash} - {""})  # a built-in method has none
         return run_identity(names, settings, (*OPERATIONAL, *ignored), sources)
@@ -105,7 +108,7 @@ class Run:
 
     @property
     def base_task_dir(self) -> Path:
-        few_shot_only = ["shots", "federation.rounds", *(f"method.{key}" for key in self.plan.method.few_shot_settings)]
+        few_shot_only = [*FEW_SHOT_ONLY, *(f"method.{key}" for key in self.plan.method.few_shot_settings)]
         return self.results / BASE_TASKS_DIR / self._identity(few_shot_only) / CHECKPOINT_DIR
 
     @property
@@ -116,9 +119,7 @@ class Run:
         if not info.adaptation_settings or self.plan.settings.privacy.epsilon:
             return None
         later = [f"method.{key}" for key in self.plan.method_settings if key not in info.adaptation_settings]
-        identity = self._identity(
-            ["shots", "federation.rounds", *later], find_method(info.control_of or info.name).info
-        )
+        identity = self._identity([*FEW_SHOT_ONLY, *later], find_method(info.control_of or info.name).info)
         return self.results / BASE_TASKS_DIR / f"adaptation-{identity}" / CHECKPOINT_DIR
 
     def is_finished(self) -> bool:
@@ -294,6 +295,7 @@ class Run:
             clients=partition.clients,
             clients_per_round=partition.clients_per_round,
             holdings=by_client,
+            overlapping_images=partition.overlapping_images(),
             partial_data=self.dataset.partial,
             data_notes=list(self.dataset.notes),
             notes=[*notes, *more_notes],

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_
 from ffscil import limits
 from ffscil.errors import UserError, match_name, suggestion, unknown
 from ffscil.folders import package_dir
-from ffscil.plan import RunPlan, default_settings, describe, plan_run, with_dotted_keys
+from ffscil.plan import RunPlan, default_settings, describe, plan_run, shot_rule, with_dotted_keys
 from ffscil.registry import (
     MethodInfo,
     find_dataset,
@@ -41,6 +41,8 @@ class Variant(Section):
     dataset: str = ""
     methods: Names = Field(default=[])  # if empty, the experiment's
     settings: dict[str, Any] = Field(default={})
+    # Settings that were tuned for this variant, by the names that a method's presets have, such as "laptop/own".
+    presets: dict[str, dict[str, Any]] = Field(default={})
     marks: Names = Field(default=[])  # the parts that it has, for an ablation table
     single_seed: bool = False
     grid: GivenGrid = Field(default={})  # added to the experiment's
@@ -129,6 +131,7 @@ class Experiment(Section):
     # Class means on each kind of backbone, which reports check session 0 against and show whatever --methods says.
     floor: str | Names = Field(default=["fed-ncm", "fed-ncm-cnn"])
     settings: dict[str, Any] = Field(default={})
+    benchmark_shots: Literal["", "shared", "own"] = ""  # whose shots they are on a benchmark; if empty, the profile's
     grid: GivenGrid = Field(default={})  # each variant runs at every combination of these values
     variants: list[Variant] = Field(default=[Variant(name="default")], min_length=1, max_length=limits.LIST_ITEMS)
     outputs: list[Output] = Field(
@@ -292,13 +295,21 @@ class Request:
 
     def plan(self, variant: Variant, method: MethodInfo, seed: int) -> RunPlan:
         """A setting of the experiment's or the user's under `method.` applies to the methods that have it."""
-        dataset = self.dataset_of(variant)
-        known = default_settings(method, find_profile(self.profile), dataset)
+        dataset, profile = self.dataset_of(variant), find_profile(self.profile)
+        known = default_settings(method, profile, dataset)
         # A tuned choice stands where a preset would, below every stated setting.
         tuned = self.tuned[method.name].overrides if method.name in self.tuned else {}
         given = tuned | self.stated_settings(variant)
-        own = {key: value for key, value in given.items() if key in known or not key.startswith("method.")}
-        return plan_run(method, self.profile, dataset, own | {"seed": seed})
+        if rule := self.experiment.benchmark_shots:
+            given = shot_rule(replace(profile, benchmark_shots=rule), dataset, given) | given
+
+        def planned(settings: dict[str, Any]) -> RunPlan:
+            own = {key: value for key, value in settings.items() if key in known or not key.startswith("method.")}
+            return plan_run(method, self.profile, dataset, own | {"seed": seed})
+
+        plan = planned(given)
+        presets = {key: value for name in plan.preset_names for key, value in variant.presets.get(name, {}).items()}
+        return planned(with_dotted_keys({"method": presets}) | given) if presets else plan
 
     def check(self) -> None:
         check_size(self)

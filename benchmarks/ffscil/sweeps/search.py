@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 TRIALS = 8
+FEW_SHOT_TRIALS = 4
 Settings = dict[str, Any]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from ffscil.console import say
 from ffscil.errors import RunFailed, UserError, unknown
 from ffscil.local_paths import with_paths_hashed
-from ffscil.plan import OPERATIONAL, RunPlan, describe, plan_run, with_dotted_keys
+from ffscil.plan import OPERATIONAL, SHOT_RULE, RunPlan, describe, plan_run, with_dotted_keys
 from ffscil.protocol.metrics import STRICT, average
 from ffscil.protocol.sizes import split_sizes
 from ffscil.registry import MethodInfo, find_method, find_profile
@@ -70,10 +70,30 @@ def _open_grid(plan: RunPlan, fixed: Mapping[str, Any]) -> dict[str, list[Any]]:
     return acting
 
 
+def _few_shot_grid(plan: RunPlan, grid: Mapping[str, list[Any]], start: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Keep the settings that cannot affect the base task, so that all trials share one.
+
+    A number starts at its preset and at twice that, and the search goes on in the direction that scores better.
+    """
+    few_shot = {key: values for key, values in grid.items() if key in plan.method.few_shot_settings}
+    if not few_shot:
+        raise UserError(
+            f"The grid of {plan.method.name} has none of its few_shot_settings, so --few-shot leaves nothing to tune."
+        )
+    for key in start.keys() - few_shot.keys():
+        raise unknown("setting for --start", key, few_shot)
+    for key, values in few_shot.items():
+        first = start.get(key, plan.method_settings[key])
+        others = [2 * first] if type(first) in (int, float) and first else values
+        few_shot[key] = list(dict.fromkeys([first, *others]))
+    return few_shot
+
+
 def _choice(plain: Run, fixed: Mapping[str, Any], trials: list[Trial]) -> Tuned:
     plan = plain.plan
     # The other settings say where the trials computed, or how they cut their stream.
     apart = ("method.", "tuning.", "seed", *OPERATIONAL)
+    changed = {key: value for key, value in plan.changed.items() if not key.startswith(apart)}
     return Tuned(
         format_version=1,
         method=plan.method.name,
@@ -83,9 +103,7 @@ def _choice(plain: Run, fixed: Mapping[str, Any], trials: list[Trial]) -> Tuned:
         profile=plan.profile,
         dataset=plan.dataset,
         data_fingerprint=plain.fingerprint,
-        harness_settings=with_paths_hashed(
-            {key: value for key, value in plan.changed.items() if not key.startswith(apart)}
-        ),
+        harness_settings=with_paths_hashed(changed | {SHOT_RULE: plan.flat[SHOT_RULE]}),
         trials=[StoredTrial(settings={**fixed, **trial.settings}, score=trial.score) for trial in trials],
     )
 
@@ -99,8 +117,12 @@ def tune(
     results: Path,
     limit: int = TRIALS,
     out: Path | None = None,
+    few_shot_start: Mapping[str, Any] | None = None,
 ) -> list[Trial]:
-    """With `out`, the choice is written to that file, for `--tuned`."""
+    """Search the method's settings, and return the trials. With `out`, the choice is written there, for `--tuned`.
+
+    With `few_shot_start`, only the few-shot settings are searched. They start from its values, or else from the preset.
+    """
     info = find_method(method).info
     _check_grid(info)
     plan = plan_run(info, profile, dataset, overrides)
@@ -110,13 +132,6 @@ def tune(
     grid = _open_grid(plan, fixed)
     loaded: LoadedData = {}
     plain = prepare(plan, data, results, loaded)
-    start = plan.method_settings | {key: values[0] for key, values in grid.items()}
-    for key, values in grid.items():
-        for value in values:
-            validated(plain.method_class.Settings, start | {key: value}, what=f"grid of {info.name}")
-    if out:
-        require_writable(results, "--results")
-        require_place_for(out)
 
     def is_valid(candidate: dict[str, Any]) -> bool:
         try:
@@ -124,6 +139,21 @@ def tune(
         except UserError:
             return False
         return True
+
+    if few_shot_start is not None:
+        grid = _few_shot_grid(plan, grid, few_shot_start)
+        # Twice a preset may be out of a setting's range. Half of it then opens the search.
+        grid = {
+            key: [first, *(value if is_valid({key: value}) else value / 4 for value in others)]
+            for key, (first, *others) in grid.items()
+        }
+    start = plan.method_settings | {key: values[0] for key, values in grid.items()}
+    for key, values in grid.items():
+        for value in values:
+            validated(plain.method_class.Settings, start | {key: value}, what=f"grid of {info.name}")
+    if out:
+        require_writable(results, "--results")
+        require_place_for(out)
 
     def score(candidate: dict[str, Any]) -> float | None:
         settings = _trial_settings(plain) | with_dotted_keys(overrides) | ON_THE_STREAM | flatten({"method": candidate})

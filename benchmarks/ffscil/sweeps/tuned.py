@@ -12,6 +12,7 @@ from ffscil.errors import UserError, unknown
 from ffscil.local_paths import with_paths_hashed
 from ffscil.plan import RunPlan, describe
 from ffscil.registry import find_dataset, find_method, find_profile
+from ffscil.runs.migrations import tuned_harness_settings
 from ffscil.settings import Section, flatten, validated
 from ffscil.sweeps.search import Trial, best_trial
 from ffscil.text_files import read_text
@@ -34,7 +35,7 @@ class Tuned(Section):
     profile: str
     dataset: str
     data_fingerprint: str
-    harness_settings: dict[str, Any]  # those that the command changed
+    harness_settings: dict[str, Any]  # those that the command changed, and whose shots they were
     trials: list[StoredTrial] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -100,7 +101,9 @@ def read_tuned(path: Path) -> Tuned:
         if key not in method.defaults:
             lacking = unknown("setting", key, method.defaults)
             raise UserError(f"{path} has a setting that {method.name} lacks, so tune it again. {lacking}")
-    return tuned.model_copy(update={"method": method.name, "profile": profile.name, "dataset": dataset.name})
+    names = {"method": method.name, "profile": profile.name, "dataset": dataset.name}
+    harness = tuned_harness_settings(tuned.harness_settings, dataset)
+    return tuned.model_copy(update=names | {"harness_settings": harness})
 
 
 def tuned_by_method(paths: Iterable[Path]) -> dict[str, Tuned]:
