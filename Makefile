@@ -1,7 +1,7 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 PROFILE ?= laptop
 OUT ?= reports/local/$(PROFILE)
-EXPERIMENTS := table1 table1b table3 ablation calib-ablation costs shots standalone heterogeneity add-ons
+EXPERIMENTS := table1 table1b table3 ablation calib-ablation costs shots shot-rules standalone heterogeneity add-ons
 WITH_RIVALS := rivals fcil fcil-target fcil-quantity
 STUDIES := onboarding one-round fedtpg
 BIN := .venv/bin
@@ -86,17 +86,18 @@ audit: .venv/installed
 # Every report of the stored records. .gitignore says which of their files are committed.
 reports: export FFSCIL_DATA =
 reports: OUT = reports/reference
+reports: SHARED = --set federation.few_shot_images=shared
 reports: REPORT = $(BIN)/ffscil report --profile laptop --results results/reference
 reports: .venv/installed
-	@for name in table1 ablation calib-ablation costs rivals fcil onboarding one-round; do \
+	@for name in table1 table1b shot-rules calib-ablation rivals fcil onboarding one-round; do \
 	  $(REPORT) $$name --out $(call quote,$(FOLDER))/$$name >/dev/null || exit; \
 	done
-	@$(REPORT) ablation --set method.base_rate=0.015 --out $(call quote,$(FOLDER)/ablation-release-rate) >/dev/null
-	@$(REPORT) table1 --set shots=1 --methods uopp,fed-dualp,fed-ncm,fed3r,teen,fed-calib,fed-ncm-lora,fed-calib-lora \
-	  --out $(call quote,$(FOLDER)/table1-1shot) >/dev/null
+	@for name in table1 ablation costs; do \
+	  $(REPORT) $$name $(SHARED) --out $(call quote,$(FOLDER))/$$name-shared >/dev/null || exit; \
+	done
 	@$(REPORT) add-ons --methods fed-ncm,fed3r,fed-calib --out $(call quote,$(FOLDER)/add-ons) >/dev/null
 	@$(REPORT) standalone --dataset cifar100 --out $(call quote,$(FOLDER)/standalone) >/dev/null
-	@$(BIN)/ffscil report table1 --profile desk \
+	@$(BIN)/ffscil report table1 --profile desk $(SHARED) \
 	  --methods uopp,fed-dualp,fed-ncm,fed3r,teen,fed-calib,fed-ncm-lora,fed-calib-lora \
 	  --results results/reference --out $(call quote,$(FOLDER)/desk) >/dev/null
 	@for name in vit-b vit-b-lora; do \

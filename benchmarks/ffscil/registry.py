@@ -74,6 +74,7 @@ class DatasetInfo:
     about: str
     settings: dict[str, Any]
     is_benchmark: bool = False  # a public data set of the literature, on which a profile's `benchmark_shots` holds
+    known_copies: dict[str, str] = field(default_factory=dict)  # by fingerprint, what a table must say that a copy has
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from ffscil.errors import UserError
 from ffscil.hashing import hash_json
-from ffscil.plan import OPERATIONAL, describe, plan_run
+from ffscil.plan import OPERATIONAL, SHOT_RULE, describe, plan_run
 from ffscil.protocol import metrics
 from ffscil.protocol.metrics import PROTOCOLS, RELEASED, STRICT
 from ffscil.registry import MethodInfo, loaded_methods
@@ -56,7 +56,7 @@ def _departures(record: Record) -> dict[str, object]:
     """From today's presets, or a run from before a retuning would have the same name as one from after."""
     # `follow` stands for all the settings that it switches on.
     follow = {"follow": "release"} if record.settings.get("follow") == "release" else {}
-    shots = {"shots": record.settings["shots"]}  # captions give them, and many-shot runs may have their own preset
+    shots = {key: record.settings[key] for key in ("shots", SHOT_RULE)}  # captions give them, and they choose a preset
     return differences(plan_run(_method(record), record.profile, record.dataset, follow | shots), record) | follow
 
 

@@ -9,13 +9,14 @@ from ffscil.reporting.add_on_notes import add_on_notes, method_notes
 from ffscil.reporting.checkpoints import backbone_kind
 from ffscil.reporting.plugin_edits import on_one_source
 from ffscil.reporting.reference_rows import MARK, beside_own_runs, marked_variant, reference_notes, same_seeds_advice
+from ffscil.reporting.shots import describe_shots
 from ffscil.reporting.sources import main_weights, on_one_copy, on_one_set_of_weights, weights_names
 from ffscil.reporting.table import CEILING
 from ffscil.runs.matching import records_like
 from ffscil.runs.record import Record
 from ffscil.runs.reference import other_settings_messages
 from ffscil.sweeps.experiment import Request, Variant
-from ffscil.wording import counted, shots_in_words
+from ffscil.wording import counted
 from ffscil.wording import some_of as some_of
 
 
@@ -177,11 +178,10 @@ def scale(entries: Sequence[Entry]) -> str:
 def context(entries: Sequence[Entry], profile: str, protocol: str | None, overrides: dict[str, object]) -> str:
     """What every caption says: data, profile, backbones, protocol and seeds."""
     records = records_in(entries)
-    shots = {record.settings["shots"] for record in records}
     counts = sorted({len(entry.records) for entry in entries if entry.records}) or [0]
     seeds = f"{counts[0]} to {counts[-1]} seeds" if len(counts) > 1 else counted(counts[0], "seed")
     parts = [
-        data_labels(entries) + (f", {shots_in_words(*shots)}" if len(shots) == 1 else ""),
+        ", ".join(filter(None, [data_labels(entries), describe_shots(records)])),
         f"profile {profile}" + (f" with {describe(overrides)}" if overrides else ""),
         "backbones: " + (" and ".join(weights_names(records)) or "none run"),
         f"{protocol} protocol" if protocol else "the same under every protocol",
@@ -210,6 +210,8 @@ def record_notes(entries: Sequence[Entry]) -> list[str]:
         for record in entry.records.values():
             own = [*method_notes(record), *_remedy_notes(method, record)]
             notes += [f"{entry.method.label}: {note}." for note in own] + record.data_notes
+            if copy := find_dataset(entry.dataset).known_copies.get(record.data_fingerprint):
+                notes.append(f"This copy of {entry.dataset_label} has {copy}.")
             if record.never_held:
                 where = "" if entry.variant.name == "default" else f" ({entry.variant.name})"
                 names = ", ".join(record.shape.class_names[label] for label in record.never_held)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ffscil.folders import package_dir
+from ffscil.plan import OWN, SHOT_RULE
 from ffscil.protocol.metrics import RELEASED, STRICT
 from ffscil.registry import find_dataset
 from ffscil.reporting.accuracy_tables import View, sessions_table, summary_cells, variant_headings
@@ -61,8 +62,19 @@ def published_rows() -> list[PublishedRow]:
         ]
 
 
+def _has_the_papers_shots(entry: Entry) -> bool:
+    """In the release each client draws its own shots. With one client there is no difference."""
+    federation = entry.plan.settings.federation
+    return federation.few_shot_images == OWN or (federation.clients == 1 and federation.few_shot_images == "shared")
+
+
 def _source_notes(view: View) -> list[str]:
     notes = [SOURCE, *(SLIPS[table] for table in view.output.published if table in SLIPS)]
+    if not all(map(_has_the_papers_shots, view.entries)):
+        notes.append(
+            "The paper's clients each draw their own shots, so no published figure stands beside runs under another "
+            f"rule. Its rule is {SHOT_RULE}={OWN}."
+        )
     if view.ours:
         notes.append("A published Gap is from the paper's UOPP, whatever the measured ones are from.")
     records = [record for entry in view.entries for record in entry.records.values()]
@@ -82,6 +94,8 @@ def _source_notes(view: View) -> list[str]:
 
 
 def _counterpart(view: View, entry: Entry, metric: str) -> PublishedRow | None:
+    if not _has_the_papers_shots(entry):
+        return None
     wanted = (entry.variant.dataset or "cifar100", metric, entry.plan.settings.shots)
     # An ablation's row is published under its own letter.
     name = entry.variant.name if view.output.compare else entry.plan.method.label
@@ -119,7 +133,7 @@ def comparison_table(view: View) -> Table:
 
 def sessions_with_published(view: View) -> Table:
     """Table A6: beside the measured blocks, blocks of published rows, which are never ranked against them."""
-    wanted = dict.fromkeys(entry.variant.dataset or "cifar100" for entry in view.entries)
+    wanted = dict.fromkeys(entry.variant.dataset or "cifar100" for entry in filter(_has_the_papers_shots, view.entries))
     printed = [row for row in published_rows() if row.table in view.output.published and row.dataset in wanted]
     count = max((len(row.sessions) for row in printed), default=0)
     table = sessions_table(view, count)

@@ -8,6 +8,7 @@ from ffscil.errors import UserError
 from ffscil.folders import package_dir
 from ffscil.local_paths import with_paths_hashed
 from ffscil.plan import RunPlan, describe
+from ffscil.registry import find_dataset
 from ffscil.runs.matching import differences, records_of_method
 from ffscil.runs.record import Record, ReferenceRecord
 from ffscil.runs.results import read_records
@@ -60,10 +61,16 @@ def _listed(names: Iterable[str]) -> str:
 
 def other_data_message(left_out: Sequence[Record], yours: Iterable[str]) -> str:
     theirs = _listed(record.data_fingerprint for record in left_out)
-    return (
+    message = (
         f"The reference runs on {left_out[0].dataset} do not join, since they were made on other data: the "
         f"data_fingerprint is {theirs} there and {_listed(yours)} here."
     )
+    if copy := find_dataset(left_out[0].dataset).known_copies.get(theirs):
+        message += (
+            f" Their copy has {copy}. Another copy of the same photos has other pixels, so run the baselines on yours, "
+            "or use the copy that datasets/README.md names."
+        )
+    return message
 
 
 def other_weights_message(record: Record, yours: str) -> str:
