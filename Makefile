@@ -37,7 +37,7 @@ help:
 	@echo "make install       install alone; TORCH=cpu or TORCH=default overrides the choice of torch's wheels"
 	@echo "make reports       rebuild reports/reference from results/reference"
 	@echo "make test          the tests that need no network; make test-hub: those with pretrained weights"
-	@echo "make lint          ruff and mypy"
+	@echo "make lint          ruff, mypy and the layers of imports"
 
 install: .venv/installed
 
@@ -119,3 +119,4 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache

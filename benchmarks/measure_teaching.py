@@ -13,12 +13,12 @@ import numpy as np
 
 import ffscil
 from ffscil.backbones.loading import keep_on_disk
-from ffscil.models.calibration import UNKNOWN
-from ffscil.models.calibration_run import area_under_roc
-from ffscil.models.calibration_temperature import calibration_error, probabilities
-from ffscil.models.learning import learn
-from ffscil.models.learning_images import read_pixels
-from ffscil.models.model import Model
+from ffscil.deploy.answers import UNKNOWN
+from ffscil.deploy.calibration_run import area_under_roc
+from ffscil.deploy.confidence import calibration_error, probabilities
+from ffscil.deploy.learning import learn
+from ffscil.deploy.lessons import read_pixels
+from ffscil.deploy.model import Model
 
 DRAWS, LESSONS = 8, 2  # runs, and new classes that each run's model is taught one at a time
 SHOTS, TRAINING, TESTS = 5, 20, 15

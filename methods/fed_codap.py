@@ -8,9 +8,9 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from ffscil import limits
 from ffscil.backbones.vit import Slots
 from ffscil.errors import UserError
+from ffscil.io import limits
 from ffscil.method import LocalData, Phase, Section, Task, Tensors, Update, Upload
 from ffscil.settings import Parts, Weight
 

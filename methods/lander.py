@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ffscil.backbones.text import embed_texts
-from ffscil.local_paths import is_local_path
+from ffscil.io.paths import is_local_path
 from ffscil.method import LocalData, Phase, Task, Tensors, Update, Upload
 from ffscil.settings import Share, Weight
 from ffscil.tensors import group_of, grouped

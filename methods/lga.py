@@ -9,8 +9,8 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from ffscil import limits
 from ffscil.backbones.pixels import unit_range
+from ffscil.io import limits
 from ffscil.method import TRAIN, LocalData, Phase, Task, Tensors, Update, Upload
 from ffscil.settings import Count, Natural, Steps, StepsOrNone, Weight
 from ffscil.tensors import group_of, grouped

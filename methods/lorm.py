@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from ffscil.backbones.variants import Variant, linear_layers, with_changed_layers
 from ffscil.backbones.vit import PromptedViT
-from ffscil.maths.averaging import total_of
+from ffscil.maths import total_of
 from ffscil.method import TRAIN, LocalData, Method, Phase, Task, Tensors, Update, Upload
 from ffscil.settings import Decay, Parts, Positive
 from ffscil.tensors import group_of, grouped

@@ -9,10 +9,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from ffscil import limits
 from ffscil.backbones.cnn import FunctionalCNN
 from ffscil.backbones.pixels import unit_range
 from ffscil.devices import to_device
+from ffscil.io import limits
 from ffscil.method import TRAIN, LocalData, Method, Phase, Section, Task, Tensors, Update, Upload
 from ffscil.settings import Count, Positive, Rounds, Steps, Weight, Width
 from ffscil.tensors import group_of, grouped

@@ -13,7 +13,7 @@ from ffscil.backbones.blocks import PlainBlock, attend
 from ffscil.backbones.text import BATCH, load_encoder
 from ffscil.backbones.vit import PromptedViT
 from ffscil.errors import UserError
-from ffscil.local_paths import is_local_path
+from ffscil.io.paths import is_local_path
 from ffscil.method import TRAIN, LocalData, Method, Phase, Section, Task, Tensors, Update, Upload
 from ffscil.settings import Count, Parts, Positive, Rounds, Weight
 from ffscil.tensors import group_of, grouped

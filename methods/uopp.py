@@ -9,8 +9,8 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn import functional
 
-from ffscil import limits
 from ffscil.backbones.vit import PromptedViT, Slots
+from ffscil.io import limits
 from ffscil.method import TRAIN, LocalData, Method, Phase, Task, Tensors, Update, Upload
 from ffscil.settings import Parts, Positive, Steps, Weight
 from ffscil.tensors import group_of, grouped

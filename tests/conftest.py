@@ -6,6 +6,7 @@ import torch
 
 import toy
 from ffscil import registry
+from reports import fake  # noqa: F401 (a fixture)
 
 
 def pytest_configure():

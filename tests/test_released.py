@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from released import interface, networks  # noqa: F401 (the import registers the networks)
 
 import ffscil
 import toy
@@ -20,6 +19,7 @@ from ffscil.runs.runner import prepare
 from ffscil.settings import RunSettings
 from ffscil.studies.onboarding.bundle import read_bundle
 from ffscil.studies.record import read_study_record
+from released import interface, networks  # noqa: F401 (the import registers the networks)
 
 STORED = Path(__file__).parent / "released" / "stored"
 INTERFACE, TABLES, ANSWERS = (

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ffscil.models.model import Model
+    from ffscil.deploy.model import Model
 
 DEFAULT_RESULTS = Path("results/local")
 
@@ -30,6 +30,7 @@ def run(
 
     `settings` takes the dotted keys of `--set`, such as {"federation.rounds": 5}.
     """
+    from ffscil.deploy.calibration_run import execute_and_calibrate
     from ffscil.plan import plan_run
     from ffscil.registry import load_plugins
     from ffscil.runs.runner import prepare
@@ -37,7 +38,7 @@ def run(
     load_plugins(plugins)
     named = {key: value for key, value in (("shots", shots), ("seed", seed)) if value is not None}
     plan = plan_run(method, profile, dataset, {**(settings or {}), **named})
-    return prepare(plan, data, Path(results)).execute()
+    return execute_and_calibrate(prepare(plan, data, Path(results)))
 
 
 def load_results(results: str | Path = DEFAULT_RESULTS) -> pd.DataFrame:
@@ -52,6 +53,6 @@ def load_results(results: str | Path = DEFAULT_RESULTS) -> pd.DataFrame:
 
 def load_model(path: str | Path, *, device: str = "auto", plugins: Iterable[str | Path] = ()) -> Model:
     """The model of a finished run, or a packed model. A plug-in's method needs its file in `plugins`."""
-    from ffscil.models import opening
+    from ffscil.deploy import opening
 
     return opening.load_model(path, device=device, plugins=plugins)

@@ -1,24 +1,56 @@
-"""The contract between the harness and a method. docs/adding-a-method.md has a worked example."""
+"""The contract between the harness and a method. docs/method-interface.md describes it, with an example."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ffscil.data import ImageSource
 from ffscil.devices import to_device
 from ffscil.errors import UserError
-from ffscil.protocol.shape import Shape, Task
+from ffscil.images.dataset import ImageSource
 from ffscil.registry import MethodInfo
 from ffscil.settings import Section
+from ffscil.tasks import Shape, Task
 from ffscil.tensors import Tensors
-from ffscil.uploads import Upload
+
+RUNNING_STATISTICS = ("running_mean", "running_var")  # BatchNorm's, which no gradient trains
+
+
+@dataclass(frozen=True)
+class Upload:
+    """The parts of a client's message in one phase. `Upload()` says that the message is empty."""
+
+    # Parameters that the client trains from their values in the download. A name may hold a *, as in "head.*".
+    trained: Sequence[str] = ()
+    prefix: str = ""  # that their names have in the download, such as "model/"
+    weight: str | None = None  # the scalar by which the server weights them
+    # From the download and some images to the images' features. It says that the message holds "classes", their
+    # "counts", and the "means" or the "sums" of these features, and that the server wants each image only once.
+    features: Callable[[Tensors, Tensor], Tensor] | None = None
+    gram: bool = False  # the message also holds "gram", the upper triangle of the sum of the features' outer products
+    offer: bool = False  # the message serves only to choose one reporter for each class
+    others: Sequence[str] = ()  # every other tensor
+
+    def starts(self, download: Tensors) -> Tensors:
+        """Each trained tensor as the client received it, under its name in the upload."""
+        patterns = [self.trained] if isinstance(self.trained, str) else self.trained
+        return {
+            name.removeprefix(self.prefix): tensor
+            for name, tensor in download.items()
+            if tensor.is_floating_point() and any(fnmatchcase(name, self.prefix + pattern) for pattern in patterns)
+        }
+
+    def parameters(self, download: Tensors) -> Tensors:
+        """The same without running statistics."""
+        return {name: start for name, start in self.starts(download).items() if not name.endswith(RUNNING_STATISTICS)}
+
 
 __all__ = ["LocalData", "Method", "MethodInfo", "Phase", "Section", "Shape", "Task", "Tensors", "Update", "Upload"]
 

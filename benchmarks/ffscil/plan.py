@@ -9,17 +9,17 @@ from datetime import date, time
 from pathlib import Path
 from typing import Any
 
-from ffscil import limits
 from ffscil.errors import UserError, unknown
-from ffscil.local_paths import AS_SLASHES as AS_SLASHES
-from ffscil.local_paths import INDEX_LISTS as INDEX_LISTS
-from ffscil.local_paths import PATH_SETTINGS, with_paths_hashed, with_slashes
-from ffscil.local_paths import WEIGHTS_SUFFIXES as WEIGHTS_SUFFIXES
-from ffscil.local_paths import is_local_path as is_local_path
+from ffscil.io import limits
+from ffscil.io.console import shots_in_words
+from ffscil.io.paths import (
+    PATH_SETTINGS,
+    with_paths_hashed,
+    with_slashes,
+)
+from ffscil.io.text import parse_toml
 from ffscil.registry import MethodInfo, Profile, find_dataset, find_method, find_profile
 from ffscil.settings import RunSettings, flatten, nest, validated
-from ffscil.toml_files import parse_toml
-from ffscil.wording import shots_in_words
 
 # They say where a run computes and which data it accepts. The data's fingerprint holds what that changes.
 OPERATIONAL = ("device", "data.allow_partial", "data.skip_unreadable", "data.encoding", "data.order")
@@ -211,8 +211,3 @@ def plan_run(
                 "Leave it out, or set split.tasks=0."
             )
     return RunPlan(info, scale.name, dataset, settings, method_settings, changed)
-
-
-# Former names.
-portable = with_paths_hashed
-normalised = with_dotted_keys

@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ffscil.errors import RunFailed, UserError, match_name
-from ffscil.folders import package_dir
-from ffscil.plugin_loading import run_plugin, user_traceback
-from ffscil.plugin_source import Source, read_source
-from ffscil.toml_files import read_toml
+from ffscil.io.paths import package_dir
+from ffscil.io.text import read_toml
+from ffscil.plugins import Source, read_source, run_plugin, user_traceback
 
 if TYPE_CHECKING:
     from ffscil.method import Method
@@ -83,7 +82,6 @@ class Profile:
     about: str
     dataset: str
     seeds: list[int]
-    minutes_per_run: float  # one rough figure for all methods; `--dry-run` has its own for each
     settings: dict[str, Any]
     training: dict[str, Any] = field(default_factory=dict)  # for every method that has a setting of that name
     datasets: dict[str, dict[str, Any]] = field(default_factory=dict)

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from ffscil import limits
 from ffscil.errors import UserError, suggestion
+from ffscil.io import limits
 
 
 def _known_encoding(name: str) -> str:

@@ -63,6 +63,3 @@ def digest(tensors: Mapping[str, Tensor]) -> str:
             _digests[tensor] = (tensor._version, content)
         total.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode() + content)
     return total.hexdigest()
-
-
-settled = detached_on_device  # its former name

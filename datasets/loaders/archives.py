@@ -10,13 +10,12 @@ from contextlib import contextmanager
 from lzma import LZMAError
 from pathlib import Path, PureWindowsPath
 
-from ffscil.console import say
 from ffscil.errors import UserError
-from ffscil.folders import cache_dir
-from ffscil.hashing import hash_json
-from ffscil.image_folders import DEPTH_LIMIT
-from ffscil.locks import file_lock
-from ffscil.writing import require_writable
+from ffscil.images.listing import DEPTH_LIMIT
+from ffscil.io.console import say
+from ffscil.io.files import hash_json, require_writable
+from ffscil.io.locks import file_lock
+from ffscil.io.paths import cache_dir
 
 SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".txz", ".tar.bz2", ".tbz2")
 OTHER_SUFFIXES = (".7z", ".rar", ".zst", ".gz", ".xz", ".bz2")

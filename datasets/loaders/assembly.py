@@ -9,16 +9,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from ffscil import limits
-from ffscil.copies import first_copies, hold_out
-from ffscil.data import UNUSED, DataRequest, Dataset, LabelledImages, NamedSites
 from ffscil.errors import UserError, listing
-from ffscil.image_checks import with_scale_and_warnings
-from ffscil.image_folders import FILE_LIMIT
-from ffscil.images import FileImages, printable
+from ffscil.images.cache import FileImages, printable
+from ffscil.images.checks import with_scale_and_warnings
+from ffscil.images.dataset import UNUSED, DataRequest, Dataset, LabelledImages, NamedSites, first_copies, hold_out
+from ffscil.images.listing import FILE_LIMIT
+from ffscil.io import limits
+from ffscil.io.spellings import without_spelling
 from ffscil.randomness import stream
 from ffscil.settings import DataSettings
-from ffscil.spellings import without_spelling
 
 TRAIN, TEST, VALIDATION = "train", "test", "val"
 SPLITS = {

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ffscil.data import DataRequest
 from ffscil.errors import UserError
-from ffscil.image_folders import visible
+from ffscil.images.dataset import DataRequest
+from ffscil.images.listing import visible
 
 from .archives import is_archive, unpacked
 from .download import Archive

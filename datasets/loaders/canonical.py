@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ffscil.data import UNUSED, Dataset, ImageSource, JoinedSources, LabelledImages
 from ffscil.errors import listing
-from ffscil.images import FileImages, printable
+from ffscil.images.cache import FileImages, printable
+from ffscil.images.dataset import UNUSED, Dataset, ImageSource, JoinedSources, LabelledImages
 
 from .canonical_index import CanonicalIndex, digest_of, pixel_hashes, shortened
 

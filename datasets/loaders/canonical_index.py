@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from ffscil.data import UNUSED, Dataset, ImageSource
-from ffscil.images import FileImages, pixel_hash
-from ffscil.writing import atomic_file
+from ffscil.images.cache import FileImages, pixel_hash
+from ffscil.images.dataset import UNUSED, Dataset, ImageSource
+from ffscil.io.files import atomic_file
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ffscil.data import ArrayImages, DataRequest, Dataset, LabelledImages
 from ffscil.errors import UserError
-from ffscil.text_files import read_text
+from ffscil.images.dataset import ArrayImages, DataRequest, Dataset, LabelledImages
+from ffscil.io.text import read_text
 
 from .archives import is_archive, unpacked
 from .assembly import TRAIN, checked_for_completeness, dataset_from_files, shortfalls

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from ffscil.console import say
 from ffscil.errors import UserError
-from ffscil.image_folders import Found
-from ffscil.images import printable
-from ffscil.wording import some_of
+from ffscil.images.cache import printable
+from ffscil.images.listing import Found
+from ffscil.io.console import say, some_of
 
 from .assembly import SPLITS, TEST, TRAIN, VALIDATION, ImageFile
 from .split_names import plain_split, possible_split, words_of

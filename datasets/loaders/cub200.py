@@ -5,9 +5,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from ffscil.data import DataRequest, Dataset
 from ffscil.errors import UserError
-from ffscil.text_files import decode_text
+from ffscil.images.dataset import DataRequest, Dataset
+from ffscil.io.text import decode_text
 
 from .archives import is_archive, unpacked
 from .assembly import TEST, TRAIN, ImageFile, checked_for_completeness, dataset_from_files, sorted_classes

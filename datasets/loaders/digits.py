@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from ffscil.data import ArrayImages, DataRequest, Dataset, LabelledImages
+from ffscil.images.dataset import ArrayImages, DataRequest, Dataset, LabelledImages
 
 from .index_lists import refuse_index_lists
 

@@ -9,11 +9,10 @@ from urllib.request import urlopen
 
 from tqdm import tqdm
 
-from ffscil.data import DataAbsent, may_download
 from ffscil.errors import UserError
-from ffscil.hashing import hash_file
-from ffscil.locks import file_lock
-from ffscil.writing import atomic_file, require_writable
+from ffscil.images.dataset import DataAbsent, may_download
+from ffscil.io.files import atomic_file, hash_file, require_writable
+from ffscil.io.locks import file_lock
 
 
 @dataclass(frozen=True)

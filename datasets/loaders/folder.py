@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ffscil.data import DataRequest, Dataset
 from ffscil.errors import UserError
-from ffscil.image_folders import DEPTH_LIMIT, visible
+from ffscil.images.dataset import DataRequest, Dataset
+from ffscil.images.listing import DEPTH_LIMIT, visible
 
 from .archives import is_archive, unpacked
 from .assembly import dataset_from_files

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from ffscil.data import DataRequest, Dataset
 from ffscil.errors import UserError
+from ffscil.images.dataset import DataRequest, Dataset
 
 from .assembly import TEST, VALIDATION, ImageFile, checked_for_completeness, dataset_from_files
 from .benchmark_source import BenchmarkSource

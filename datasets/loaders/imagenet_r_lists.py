@@ -8,10 +8,10 @@ from pathlib import Path, PureWindowsPath
 import yaml
 from pydantic import BaseModel
 
-from ffscil.data import DataRequest
 from ffscil.errors import UserError
-from ffscil.image_folders import visible
-from ffscil.text_files import read_text
+from ffscil.images.dataset import DataRequest
+from ffscil.images.listing import visible
+from ffscil.io.text import read_text
 
 from .assembly import TEST, TRAIN, ImageFile
 from .index_lists import file_key

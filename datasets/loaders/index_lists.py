@@ -8,14 +8,13 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from ffscil import limits
-from ffscil.data import UNUSED, DataRequest, Dataset
 from ffscil.errors import UserError, listing
-from ffscil.folders import cache_dir
-from ffscil.hashing import hash_json
+from ffscil.images.dataset import UNUSED, DataRequest, Dataset
+from ffscil.io import limits
+from ffscil.io.files import hash_json, require_writable, write_atomic
+from ffscil.io.paths import cache_dir
+from ffscil.io.text import read_text
 from ffscil.registry import find_dataset
-from ffscil.text_files import read_text
-from ffscil.writing import require_writable, write_atomic
 
 from .assembly import checked_for_completeness
 from .locating import candidates

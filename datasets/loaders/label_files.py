@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ffscil.csv_files import column_places, header_with, read_csv
 from ffscil.errors import UserError
-from ffscil.image_folders import Found
-from ffscil.text_files import read_text
+from ffscil.images.listing import Found
+from ffscil.io.tables import column_places, header_with, read_csv
+from ffscil.io.text import read_text
 
 from .assembly import ImageFile
 from .manifest import COLUMNS

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ffscil.errors import UserError, listing
-from ffscil.image_folders import Listing, walk
-from ffscil.images import printable
-from ffscil.spellings import require_one_spelling
+from ffscil.images.cache import printable
+from ffscil.images.listing import Listing, walk
+from ffscil.io.spellings import require_one_spelling
 
 from .assembly import TRAIN, VALIDATION, ImageFile
 from .class_folders import NO_CLASS, FolderLayout, a_few

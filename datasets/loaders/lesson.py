@@ -5,8 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 from ffscil.errors import UserError, listing
-from ffscil.image_folders import walk
-from ffscil.images import printable
+from ffscil.images.cache import printable
+from ffscil.images.listing import walk
 
 from .archives import is_archive, unpacked
 from .assembly import TRAIN, ImageFile, sorted_classes

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ffscil.data import DataRequest
 from ffscil.errors import UserError
-from ffscil.image_folders import visible
+from ffscil.images.dataset import DataRequest
+from ffscil.images.listing import visible
 
 WRAPPERS = 3  # the deepest that a data set may lie
 

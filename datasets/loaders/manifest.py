@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from ffscil.csv_files import read_columns
 from ffscil.errors import UserError, listing
-from ffscil.spellings import require_one_spelling
+from ffscil.io.spellings import require_one_spelling
+from ffscil.io.tables import read_columns
 
 from .assembly import TRAIN, ImageFile
 from .split_names import plain_split

@@ -5,9 +5,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from ffscil.data import DataRequest, Dataset
 from ffscil.errors import UserError
-from ffscil.image_folders import SUFFIXES, visible
+from ffscil.images.dataset import DataRequest, Dataset
+from ffscil.images.listing import SUFFIXES, visible
 from ffscil.randomness import stream
 
 from .archives import is_archive, unpacked

@@ -4,10 +4,10 @@ import os
 from itertools import islice
 from pathlib import Path
 
-from ffscil.data import DataRequest
 from ffscil.errors import UserError
-from ffscil.image_folders import SUFFIXES as IMAGE_SUFFIXES
-from ffscil.image_folders import visible
+from ffscil.images.dataset import DataRequest
+from ffscil.images.listing import SUFFIXES as IMAGE_SUFFIXES
+from ffscil.images.listing import visible
 
 from .archives import OTHER_SUFFIXES
 from .archives import SUFFIXES as ARCHIVE_SUFFIXES

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from ffscil.data import load_dataset
+from ffscil.images.dataset import load_dataset
 from ffscil.settings import DataSettings
 
 from .canonical_index import index_of, write_index

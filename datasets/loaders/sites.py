@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ffscil.console import say
-from ffscil.data import DataRequest, Dataset
 from ffscil.errors import UserError
-from ffscil.images import FileImages
-from ffscil.pixel_range import parse_range
+from ffscil.images.cache import FileImages
+from ffscil.images.dataset import DataRequest, Dataset
+from ffscil.images.decoding import parse_range
+from ffscil.io.console import say
+from ffscil.protocol.site_data import joined
 from ffscil.settings import DataSettings
-from ffscil.sites.data import joined
 from ffscil.sites.names import numbered_sites, read_class_list, site_name
 
 from .archives import is_archive, unpacked

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ffscil.console import say
 from ffscil.errors import UserError, listing
-from ffscil.wording import some_of
+from ffscil.io.console import say, some_of
 
 FIRST_WORDS = ("base", "initial")
 LATER_WORDS = ("novel", "new", "few shot", "fewshot")

@@ -5,10 +5,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from ffscil.data import DataRequest, Dataset
 from ffscil.errors import UserError
-from ffscil.image_folders import Found, visible, walk
-from ffscil.text_files import read_text
+from ffscil.images.dataset import DataRequest, Dataset
+from ffscil.images.listing import Found, visible, walk
+from ffscil.io.text import read_text
 
 from .assembly import TEST, TRAIN, VALIDATION, ImageFile, checked_for_completeness, dataset_from_files, shortfalls
 from .benchmark_source import BenchmarkSource

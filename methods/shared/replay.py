@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from ffscil import limits
+from ffscil.io import limits
 from ffscil.method import Phase, Task, Tensors
 from ffscil.settings import Count, Natural, Positive, Rounds, Steps, Weight, Width
 from ffscil.tensors import group_of, grouped

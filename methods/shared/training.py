@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ffscil.maths.schedules import cosine as cosine  # methods import it from here
+from ffscil.maths import cosine
 from ffscil.method import LocalData, Phase, Section, Task, Tensors
 from ffscil.settings import Count, Positive, Rounds
 from ffscil.tensors import group_of, grouped

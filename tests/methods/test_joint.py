@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import pytest
-import site_lab
 import torch
 
+import site_lab
 import toy
 from ffscil.errors import UserError
 from ffscil.methods.joint import whitening

@@ -9,7 +9,7 @@ from ffscil.method import Phase
 from ffscil.methods.lga import herding, joined_memory, sample_weights, weighted_bce
 from ffscil.methods.lga_proxy import GradientEncoder, augmented
 from ffscil.methods.shared.lbfgs import BatchedLBFGS
-from ffscil.protocol.shape import Task
+from ffscil.tasks import Task
 from ffscil.tensors import digest, group_of, value_count
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import ffscil
 import toy
 from ffscil.cli.main import main
-from ffscil.models.pack import FORMAT_VERSION
+from ffscil.deploy.pack import FORMAT_VERSION
 
 NAMES = ["amber", "beech", "cobalt", "daisy", "ember", "fjörd"]
 NETWORK = {"model_type": "vit", "hidden_size": 16, "intermediate_size": 32, "patch_size": 8}

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from drifting import STEADY, Federation, plant, without_summaries, write
 
 import toy
+from drifting import STEADY, Federation, plant, without_summaries, write
 from ffscil.studies.onboarding.bundle import read_bundle
 from ffscil.studies.onboarding.drift import find_drift
 from ffscil.studies.onboarding.drift_columns import ClassEvidence, fit_columns

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import toy
-from ffscil.files import hash_json
+from ffscil.io.files import hash_json
 from ffscil.studies.fedtpg.coop import read_collection
 from ffscil.studies.fedtpg.settings import TpgSettings
 from ffscil.studies.fedtpg.study import FedTpg

@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any
 
 from ffscil.errors import UserError
-from ffscil.method import Method, Phase, Update
+from ffscil.method import Method, Phase, Update, Upload
 from ffscil.tensors import Tensors
-from ffscil.uploads import Upload
 
 DECLARING = "docs/adding-a-method.md shows how a method declares its uploads with describe_upload"
 

@@ -12,19 +12,25 @@ import torch
 from torch import Tensor
 
 from ffscil.addons.hooks import DECLARING, AddOn, Merge, SiteStep, Turn, own_declaration, require_trained
-from ffscil.addons.noise import RandomBytes, noise_multiplier, noisy
-from ffscil.addons.private_statistics import clipped_statistics, deviations, noisy_report, pooled_report
+from ffscil.addons.noise import (
+    RandomBytes,
+    clipped_statistics,
+    deviations,
+    noise_multiplier,
+    noisy,
+    noisy_report,
+    pooled_report,
+)
 from ffscil.addons.releases import Releases, planned_releases
 from ffscil.backbones.cnn import FunctionalCNN
 from ffscil.errors import RunFailed, UserError
-from ffscil.federation.returns import NotFinite
-from ffscil.maths.averaging import mean_of
-from ffscil.method import LocalData, Method, Phase, Task, Update
+from ffscil.maths import mean_of
+from ffscil.method import LocalData, Method, Phase, Task, Update, Upload
 from ffscil.protocol.partition import Partition
+from ffscil.protocol.returns import NotFinite
 from ffscil.randomness import stream
 from ffscil.settings import RunSettings
 from ffscil.tensors import Tensors, group_of, grouped, value_count
-from ffscil.uploads import Upload
 
 # The two groups of a site's private state. The ledger notes what the site has released.
 LEDGER, OF_METHOD = "ledger", "method"

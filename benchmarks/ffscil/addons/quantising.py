@@ -9,9 +9,8 @@ from torch.nn import functional
 
 from ffscil.addons.grams import gram_from_root, scatter_root, triangle, upper_matrix
 from ffscil.addons.hooks import AddOn, Merge, SiteStep, Turn
-from ffscil.method import Method, Update
+from ffscil.method import RUNNING_STATISTICS, Method, Update, Upload
 from ffscil.tensors import Tensors
-from ffscil.uploads import RUNNING_STATISTICS, Upload
 
 BLOCK = 128  # values that share a scale
 CODES, SCALES, SHAPE = ":codes", ":scales", ":shape"  # they end the names of a tensor's three parts

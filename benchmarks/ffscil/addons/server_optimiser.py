@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ffscil.addons.hooks import AddOn, Merge, require_trained
-from ffscil.maths.averaging import fed_avg
+from ffscil.maths import fed_avg
 from ffscil.method import Method
 from ffscil.settings import ServerSettings
 from ffscil.tensors import Tensors

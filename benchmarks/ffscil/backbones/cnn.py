@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ffscil.backbones.memo import FeatureMemo
+from ffscil.backbones.cache import FeatureMemo
 from ffscil.backbones.pixels import resized, unit_range
 from ffscil.devices import Compute
 from ffscil.settings import BackboneSettings

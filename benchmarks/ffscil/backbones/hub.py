@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from ffscil.folders import cache_dir
+from ffscil.io.paths import cache_dir
 
 WEIGHTS_DIR = "weights"
 HubFiles = dict[tuple[str, str], Path]  # by repository and file name

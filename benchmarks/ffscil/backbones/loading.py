@@ -11,18 +11,18 @@ from timm.layers import SwiGLUPacked
 from timm.models.vision_transformer import Block, VisionTransformer, checkpoint_filter_fn
 from torch import nn
 
+from ffscil.backbones.architectures import with_timms_registers
 from ffscil.backbones.blueprints import Blueprint, SavedBackbone, ViTLayout
+from ffscil.backbones.cache import FeatureStore
 from ffscil.backbones.cnn import FunctionalCNN
 from ffscil.backbones.packed import packing_is_on
 from ffscil.backbones.sources import PRETRAINED, RANDOM, vit_source
-from ffscil.backbones.store import FeatureStore
-from ffscil.backbones.tensor_names import with_timms_registers
 from ffscil.backbones.vit import PromptedViT
 from ffscil.backbones.weights import first_line, hub_weight_files, missing_weights, read_weights
 from ffscil.devices import Compute, device_name, processor_name
 from ffscil.errors import UserError
-from ffscil.hashing import hash_json
-from ffscil.local_paths import is_local_path, with_paths_hashed
+from ffscil.io.files import hash_json
+from ffscil.io.paths import is_local_path, with_paths_hashed
 from ffscil.settings import BackboneSettings
 from ffscil.tensors import Tensors
 

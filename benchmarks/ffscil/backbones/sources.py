@@ -8,9 +8,9 @@ from ffscil.backbones import hub
 from ffscil.backbones.architectures import Architecture, states_a_vit, vit_architecture
 from ffscil.backbones.configs import CONFIG, PREPROCESSOR, Config, checked, read_configs
 from ffscil.backbones.weights import first_line, hub_weight_files, read_weight_files, read_weights, weight_files
-from ffscil.console import say
 from ffscil.errors import UserError
-from ffscil.local_paths import is_local_path
+from ffscil.io.console import say
+from ffscil.io.paths import is_local_path
 from ffscil.tensors import Tensors
 
 PRETRAINED, RANDOM = "pretrained", "random"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ffscil.backbones.blocks import PlainBlock, TunedBlock
-from ffscil.backbones.memo import FeatureMemo, LastBatch
+from ffscil.backbones.cache import FeatureMemo, LastBatch
 from ffscil.backbones.pixels import bicubic_by_products, bicubic_centre, unit_range
 from ffscil.devices import Compute
 from ffscil.errors import UserError

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from ffscil.backbones import hub
+from ffscil.backbones.architectures import as_timm
 from ffscil.backbones.configs import read_json_object
-from ffscil.backbones.tensor_names import as_timm
 from ffscil.errors import UserError
-from ffscil.local_paths import WEIGHTS_SUFFIXES, is_local_path
+from ffscil.io.paths import WEIGHTS_SUFFIXES, is_local_path
 from ffscil.tensors import Tensors
 
 INDEX = ".index.json"  # it lists the shards of weights that were saved in several files

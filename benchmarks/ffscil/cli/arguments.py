@@ -4,8 +4,8 @@ from argparse import Namespace
 from collections.abc import Iterable
 
 from ffscil.api import DEFAULT_RESULTS
-from ffscil.console import say
 from ffscil.errors import UserError
+from ffscil.io.console import say
 from ffscil.plan import RunPlan, parse_assignments, plan_run, with_dotted_keys
 from ffscil.registry import find_method, find_profile
 from ffscil.sweeps.experiment import Request, load_experiment

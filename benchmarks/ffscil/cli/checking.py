@@ -4,8 +4,8 @@ from argparse import Namespace
 from textwrap import indent
 
 from ffscil.cli.starting import import_networks
-from ffscil.console import say
 from ffscil.contract.rules import Rule
+from ffscil.io.console import say
 from ffscil.plan import parse_assignments
 from ffscil.protocol.metrics import STRICT
 from ffscil.registry import find_method

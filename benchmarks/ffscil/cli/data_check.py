@@ -8,13 +8,13 @@ import xxhash
 from PIL import Image, ImageDraw, ImageFont
 from tabulate import tabulate
 
-from ffscil.data import UNUSED, Dataset, LabelledImages, load_dataset, unreadable_images
 from ffscil.errors import listing
-from ffscil.images import printable
+from ffscil.images.cache import printable
+from ffscil.images.dataset import UNUSED, Dataset, LabelledImages, load_dataset, unreadable_images
+from ffscil.io.files import atomic_file, require_writable
 from ffscil.plan import parse_assignments, plan_run
 from ffscil.protocol.sizes import chosen_split_remark, split_sizes
 from ffscil.registry import MethodInfo
-from ffscil.writing import atomic_file, require_writable
 
 THUMBNAIL, PER_CLASS, CAPTION, ACROSS, MOST_CLASSES = 56, 4, 16, 5, 200
 

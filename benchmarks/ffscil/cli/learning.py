@@ -6,16 +6,15 @@ from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from ffscil.cli.starting import import_networks
-from ffscil.console import say
+from ffscil.deploy.calibration import is_private
+from ffscil.deploy.lessons import find_lesson, read_pixels, with_known_spellings
+from ffscil.deploy.opening import is_packed, load_model
 from ffscil.errors import UserError
-from ffscil.models.calibration import is_private
-from ffscil.models.learning_images import find_lesson, read_pixels, with_known_spellings
-from ffscil.models.opening import is_packed, load_model
+from ffscil.io.console import counted, say
 from ffscil.settings import DataSettings, validated
-from ffscil.wording import counted
 
 if TYPE_CHECKING:
-    from ffscil.models.learning import Progress
+    from ffscil.deploy.learning import Progress
 
 
 def learn(args: Namespace) -> None:
@@ -25,8 +24,8 @@ def learn(args: Namespace) -> None:
     encoding = validated(DataSettings, {"encoding": args.encoding}, "data.").encoding
     paths = find_lesson(args.images, args.name, encoding)
     import_networks()
-    from ffscil.models import learning
-    from ffscil.models.pack import require_free, write_pack
+    from ffscil.deploy import learning
+    from ffscil.deploy.pack import require_free, write_pack
 
     require_free(args.out)
     model = load_model(args.model, device=args.device)

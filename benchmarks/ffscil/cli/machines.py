@@ -7,9 +7,9 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
+from ffscil.io.files import require_writable
 from ffscil.plan import parse_assignments
 from ffscil.registry import find_profile
-from ffscil.writing import require_writable
 
 
 def fetch(args: Namespace) -> None:
@@ -18,7 +18,7 @@ def fetch(args: Namespace) -> None:
     profile, overrides = find_profile(args.profile).name, parse_assignments(args.set)
     plans = Request("fetch", Experiment(), profile, args.dataset, args.methods, [0], overrides).plans()
     require_writable(args.to, "--to")
-    from ffscil.machines import fetch as fetching
+    from ffscil.tools import fetch as fetching
 
     to = args.to.resolve()
     fetched = fetching.fetch(plans, args.data, to)
@@ -34,7 +34,7 @@ def fetch(args: Namespace) -> None:
 
 
 def doctor(args: Namespace) -> int:
-    from ffscil.machines.doctor import examine
+    from ffscil.tools.doctor import examine
 
     findings, terminal = {}, sys.stdout
     with redirect_stdout(sys.stderr):  # what a library or a plug-in prints must not spoil the JSON

@@ -9,9 +9,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ffscil import limits
 from ffscil.api import DEFAULT_RESULTS
 from ffscil.errors import RunFailed, UserError
+from ffscil.io import limits
 
 DEFAULT_FOLDERS = (DEFAULT_RESULTS,)
 

@@ -2,13 +2,13 @@
 
 from argparse import Namespace
 
-from ffscil.console import say
 from ffscil.errors import UserError
-from ffscil.reporting.tracking import Tracker
-from ffscil.reporting.wandb_content import curve_id
-from ffscil.reporting.wandb_project import is_disabled, is_offline
+from ffscil.io.console import say
 from ffscil.runs.record import Record
 from ffscil.runs.results import read_records
+from ffscil.tracking.content import curve_id
+from ffscil.tracking.project import is_disabled, is_offline
+from ffscil.tracking.tracker import Tracker
 
 
 def _latest(records: list[Record]) -> list[Record]:
@@ -41,6 +41,6 @@ def sync(args: Namespace) -> None:
 
 
 def dashboard(args: Namespace) -> None:
-    from ffscil.reporting.dashboard import save_dashboard
+    from ffscil.tracking.dashboard import save_dashboard
 
     print(save_dashboard(args.entity))

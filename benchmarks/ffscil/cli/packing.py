@@ -4,9 +4,9 @@ from argparse import Namespace
 from importlib.util import find_spec
 
 from ffscil.cli.starting import import_networks
-from ffscil.console import say
+from ffscil.deploy.opening import is_packed, load_model
 from ffscil.errors import UserError
-from ffscil.models.opening import is_packed, load_model
+from ffscil.io.console import say
 
 ONNX_PACKAGES = ("onnx", "onnx_ir", "onnxruntime", "onnxscript")
 
@@ -16,7 +16,7 @@ def pack(args: Namespace) -> None:
     if args.onnx and (missing := [name for name in ONNX_PACKAGES if find_spec(name) is None]):
         raise UserError(f"--onnx needs {', '.join(missing)}. Install the extra: pip install 'ffscil[onnx]'.")
     import_networks()
-    from ffscil.models.pack import require_free, write_pack
+    from ffscil.deploy.pack import require_free, write_pack
 
     require_free(args.out)
     model = load_model(args.model, device="cpu")

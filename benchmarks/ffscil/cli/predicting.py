@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from ffscil.cli.starting import import_networks
-from ffscil.console import say
+from ffscil.deploy.answers import answer_rows, has_class_named_unknown
+from ffscil.deploy.calibration import REJECT_SHARE
+from ffscil.deploy.opening import is_packed, load_model
 from ffscil.errors import UserError, listing
-from ffscil.image_decoding import UnreadableImage, decode
-from ffscil.models.answers import answer_rows, has_class_named_unknown
-from ffscil.models.calibration import REJECT_SHARE
-from ffscil.models.finding import find_images
-from ffscil.models.opening import is_packed, load_model
-from ffscil.plain_text import write_csv
+from ffscil.images.decoding import UnreadableImage, decode
+from ffscil.images.listing import find_images
+from ffscil.io.console import say
+from ffscil.io.plain_text import write_csv
 
 if TYPE_CHECKING:
-    from ffscil.models.model import Model
+    from ffscil.deploy.model import Model
 
 
 def predict(args: Namespace) -> None:

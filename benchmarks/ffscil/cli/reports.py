@@ -8,17 +8,14 @@ from dataclasses import replace
 
 from ffscil.api import DEFAULT_RESULTS
 from ffscil.cli.arguments import experiment_request
-from ffscil.cli.mirroring import dashboard as dashboard
-from ffscil.cli.mirroring import sync as sync
-from ffscil.console import say
 from ffscil.errors import UserError
-from ffscil.plain_text import write_csv
+from ffscil.io.console import say
+from ffscil.io.plain_text import write_csv
 from ffscil.registry import study_command
-from ffscil.reporting.delivery import DEFAULT_REPORTS as DEFAULT_REPORTS
-from ffscil.reporting.delivery import deliver as deliver
-from ffscil.reporting.tracking import Tracker
+from ffscil.reporting.render.delivery import DEFAULT_REPORTS, deliver
 from ffscil.runs.reference import reference_records, refuse_for_study
 from ffscil.runs.results import COLUMNS, mixture_warnings, read_records, require_folders, result_rows
+from ffscil.tracking.tracker import Tracker
 
 
 def report(args: Namespace) -> None:

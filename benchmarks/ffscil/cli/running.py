@@ -6,22 +6,20 @@ from argparse import Namespace
 
 from ffscil.cli.arguments import experiment_request, run_plan
 from ffscil.cli.executing import execute
-from ffscil.cli.predicting import predict as predict
 from ffscil.cli.starting import import_networks
 from ffscil.cli.summary import print_run
-from ffscil.cli.tuning import tune as tune
-from ffscil.console import say
 from ffscil.errors import UserError
+from ffscil.io.console import say
 from ffscil.plan import RunPlan
 from ffscil.registry import find_profile, study_command
-from ffscil.reporting.tracking import Tracker
-from ffscil.runs.directory import finished_copy
+from ffscil.runs.identity import finished_copy
 from ffscil.runs.record import Record
 from ffscil.runs.reference import reference_records, refuse_for_study
 from ffscil.runs.results import read_records, require_folders
 from ffscil.sweeps.cluster import Resources, check_address
 from ffscil.sweeps.estimate import Estimator, duration
 from ffscil.sweeps.hardware import requested_device
+from ffscil.tracking.tracker import Tracker
 
 
 def run(args: Namespace) -> None:
@@ -125,14 +123,14 @@ def sweep(args: Namespace) -> int:
             say("The reference has every run, so there is nothing to do.")
             return 0
     import_networks()
-    from ffscil.sweeps import distributed, local
+    from ffscil.sweeps import local, ray
 
     tracker = Tracker(args.results, request.name) if args.wandb else None
     left = _not_in_other_folders(plans, args)
     if args.ray and left:
         memory = find_profile(request.profile).gigabytes_per_run if args.memory is None else args.memory
         resources = Resources(args.cpus or 1, args.gpus, memory)
-        failures = distributed.sweep(
+        failures = ray.sweep(
             left,
             args.data,
             args.results,

@@ -4,15 +4,15 @@ from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-from ffscil import limits
 from ffscil.api import DEFAULT_RESULTS
 from ffscil.cli.arguments import run_plan
 from ffscil.cli.starting import import_networks
 from ffscil.cli.summary import print_run
-from ffscil.console import say
 from ffscil.errors import UserError
-from ffscil.local_paths import with_paths_hashed
-from ffscil.locks import file_lock
+from ffscil.io import limits
+from ffscil.io.console import say
+from ffscil.io.locks import file_lock
+from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import parse_assignments, with_dotted_keys
 from ffscil.registry import find_method
 from ffscil.sites.address import Address, parse_address

@@ -5,8 +5,8 @@ import shlex
 from argparse import Namespace
 
 from ffscil.cli.starting import import_networks
-from ffscil.console import say
 from ffscil.errors import UserError
+from ffscil.io.console import say
 from ffscil.plan import describe, parse_assignments, plan_run, regime
 from ffscil.sweeps.search import FEW_SHOT_TRIALS, TRIALS
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from ffscil.contract.rules import Breach, Rule
-from ffscil.federation.returns import located
 from ffscil.method import CHUNK
-from ffscil.protocol.probing import SAME, Operations, Prober, gaps
-from ffscil.protocol.spot_check import CURES, EARLIER_CALLS, OTHER_IMAGES, SIZE_OR_PLACE
+from ffscil.protocol.returns import located
+from ffscil.protocol.spot_check import CURES, EARLIER_CALLS, OTHER_IMAGES, SAME, SIZE_OR_PLACE, Operations, Prober, gaps
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ import xxhash
 from pydantic import BaseModel
 from torch import Tensor
 
-from ffscil.backbones.memo import FeatureMemo
+from ffscil.backbones.cache import FeatureMemo
 from ffscil.backbones.packed import PackedLinear
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)

@@ -18,8 +18,8 @@ from unittest import mock
 import numpy as np
 import torch
 
+from ffscil.backbones.cache import LIMIT_VARIABLE
 from ffscil.backbones.loading import forget_backbones
-from ffscil.backbones.store import LIMIT_VARIABLE
 from ffscil.contract.batches import batch_breaches
 from ffscil.contract.rules import Breach, Rule
 from ffscil.contract.toy import Toy, toy_settings
@@ -28,8 +28,8 @@ from ffscil.errors import RunFailed, UserError
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.method import image_tensor
 from ffscil.protocol.metrics import STRICT
-from ffscil.protocol.probing import Prober
 from ffscil.protocol.scenario import build_scenario
+from ffscil.protocol.spot_check import Prober
 from ffscil.registry import find_method, showing_plugin_errors
 from ffscil.runs.record import Record, read_record
 from ffscil.runs.runner import Run

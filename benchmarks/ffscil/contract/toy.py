@@ -2,20 +2,20 @@
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ffscil.data import ArrayImages, Dataset, LabelledImages
-from ffscil.folders import package_dir
+from ffscil.images.dataset import ArrayImages, Dataset, LabelledImages
+from ffscil.io.paths import package_dir
+from ffscil.io.text import read_toml
 from ffscil.plan import plan_run, with_dotted_keys
 from ffscil.registry import find_method
 from ffscil.runs.runner import Run, prepare
 from ffscil.settings import flatten
-from ffscil.toml_files import read_toml
 
 SIDE = 32
 # No two point the same way, so a cosine on raw pixels tells them apart.
@@ -81,4 +81,4 @@ class Toy:
         plan = plan_run(self.method, "demo", "folder", settings | dict(changes or {}))
         loaded = {(plan.dataset, plan.settings.data): (toy_data(), "toy")}
         run = prepare(plan, None, results or Path(tempfile.mkdtemp(dir=self.scratch)), loaded)
-        return replace(run, calibrates=False)
+        return run

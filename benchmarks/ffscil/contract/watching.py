@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ffscil.contract.hidden_state import Snapshot, content_of, own_modules
 from ffscil.contract.rules import Breach, Rule
-from ffscil.federation.returns import located
 from ffscil.method import LocalData, Method, Phase, Task, Update
+from ffscil.protocol.returns import located
 from ffscil.registry import find_method
 from ffscil.runs.runner import Run
 

@@ -13,11 +13,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from ffscil.errors import UserError
-from ffscil.hashing import hash_json
-from ffscil.locks import require_own_leases
+from ffscil.io.files import hash_json, write_atomic
+from ffscil.io.locks import require_own_leases
 from ffscil.protocol.history import History
 from ffscil.tensors import Tensors, by_group, byte_count, detached_on_device, digest
-from ffscil.writing import write_atomic
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -11,13 +11,12 @@ import numpy as np
 from tqdm import tqdm
 
 from ffscil.federation.checkpoint import Manifest
-from ffscil.federation.returns import kind_of, wrong_return
 from ffscil.method import TRAIN, Method, Phase
 from ffscil.protocol.partition import Partition
-from ffscil.protocol.shape import Task
+from ffscil.protocol.returns import kind_of, wrong_return
+from ffscil.tasks import Task
 
 TRAINING_PASSES = 3  # of one training image, against one test image
-TRAINING_COST = TRAINING_PASSES  # its released name
 TEST = "test"  # with the task's closing, which no client takes part in
 LEAST_SECONDS = 1.0  # a shorter time says nothing about other kinds of step
 TRUSTED_SHARE = 0.05  # of a kind's passes; until so many are done, one odd step would mislead

@@ -1,4 +1,4 @@
-"""Sites in the server's own process, which take their turns one after another."""
+"""A simulated federation, whose sites take their turns in the server's own process."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,16 +6,20 @@ from typing import Any
 
 import torch
 
+from ffscil.addons.hooks import NO_ADD_ONS, AddOns
+from ffscil.devices import Compute
+from ffscil.federation.checkpoint import Checkpoint
+from ffscil.federation.progress import Progress
+from ffscil.federation.rounds import run_rounds
 from ffscil.federation.server import Server
 from ffscil.federation.site import Site
 from ffscil.federation.transport import Holdings, Reply
-from ffscil.method import LocalData, Phase
+from ffscil.method import LocalData, Method, Phase
 from ffscil.protocol.evaluation import Evaluator
 from ffscil.protocol.history import Session
 from ffscil.protocol.partition import Partition
-from ffscil.protocol.probing import Prober
-from ffscil.protocol.shape import Task
-from ffscil.protocol.spot_check import spot_check
+from ffscil.protocol.spot_check import Prober, spot_check
+from ffscil.tasks import Task
 from ffscil.tensors import Tensors
 
 
@@ -70,3 +74,31 @@ class SimulatedSites:
             prober = Prober(evaluator.method, state, task, never_held, self.server.compute)
             spot_check(prober, strict, evaluator.strict_rows(task), self.partition.scenario.test_images)
         return session
+
+
+@dataclass(frozen=True)
+class Federation:
+    method: Method
+    partition: Partition
+    evaluator: Evaluator
+    checkpoint: Checkpoint
+    compute: Compute
+    spot_checks: bool = False  # whether each session is checked for answers that depend on their batch
+    add_ons: AddOns = NO_ADD_ONS
+
+    def run(self, progress: Progress, after_commit: Callable[[], None]) -> Tensors:
+        """Go on from the checkpoint to the end of the last task, and return the final state."""
+        for _ in self.commits(progress):
+            after_commit()
+        return self.checkpoint.state()
+
+    def commits(self, progress: Progress) -> Iterator[None]:
+        """The same, pausing after every commit."""
+        server = Server(self.method, self.checkpoint, self.compute, self.partition.seed, add_ons=self.add_ons)
+        sites = SimulatedSites(server, self.partition, self.evaluator, progress.served, self.spot_checks)
+        return run_rounds(server, self.method, sites, progress)
+
+
+def simulate_exchange(server: Server, state: Tensors, phase: Phase, clients: Iterable[tuple[int, Any]]) -> Tensors:
+    """Run one exchange outside the round loop. `clients` gives each one's number and data, in order."""
+    return server.exchange(state, phase, InProcess(server, lambda phase: clients))

@@ -6,10 +6,10 @@ from typing import Any
 
 from ffscil.addons.hooks import Turn
 from ffscil.errors import RunFailed
-from ffscil.federation.returns import NotFinite, kind_of, located, require_tensors, wrong_return
 from ffscil.federation.steps import Party
 from ffscil.federation.transport import Reply
 from ffscil.method import Phase, Update
+from ffscil.protocol.returns import NotFinite, kind_of, located, require_tensors, wrong_return
 from ffscil.tensors import Tensors, by_group, byte_count, detached_on_device, digest
 
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from ffscil.addons.hooks import NO_ADD_ONS, AddOns
 from ffscil.devices import Compute
 from ffscil.federation.checkpoint import Checkpoint
-from ffscil.federation.returns import require_tensors
 from ffscil.method import Phase, Update
+from ffscil.protocol.returns import require_tensors
 from ffscil.randomness import NOBODY, derive_seed
 from ffscil.tensors import Tensors, detached_on_device
 

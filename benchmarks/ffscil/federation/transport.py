@@ -6,7 +6,7 @@ from typing import Protocol
 
 from ffscil.method import Phase
 from ffscil.protocol.history import Session
-from ffscil.protocol.shape import Task
+from ffscil.tasks import Task
 from ffscil.tensors import Tensors
 
 Holdings = dict[int, dict[int, int]]  # by client and class, the number of training images

@@ -7,9 +7,9 @@ import numpy as np
 
 from ffscil.errors import UserError
 from ffscil.protocol.scenario import Scenario
-from ffscil.protocol.shape import Task
 from ffscil.randomness import NOBODY, stream
 from ffscil.settings import FederationSettings
+from ffscil.tasks import Task
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,24 @@
 """Which classes and images each task has. It depends on the data, the settings and the seed, never on the method."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ffscil.copies import hold_out
-from ffscil.data import Dataset, ImageSource, LabelledImages, NamedSites, unreadable_images
 from ffscil.errors import UserError
-from ffscil.hashing import hash_json
-from ffscil.protocol.shape import Shape, Task
+from ffscil.images.dataset import Dataset, ImageSource, LabelledImages, NamedSites, hold_out, unreadable_images
+from ffscil.io.files import hash_json
 from ffscil.protocol.sizes import split_sizes, task_sizes
-from ffscil.protocol.stream import class_stream
 from ffscil.randomness import stream
 from ffscil.settings import RunSettings
+from ffscil.tasks import Shape, Task
+
+
+def class_stream(order: Sequence[int], task_sizes: Sequence[int]) -> list[list[int]]:
+    """The classes of each task. Classes beyond the last task are left out."""
+    return [list(order[start:stop]) for start, stop in pairwise([0, *accumulate(task_sizes)])]
+
 
 SUBSET_SEED = 0  # a profile's subset is one fixed draw, whatever the run's seed
 HELD_OUT_SHARE = 0.2

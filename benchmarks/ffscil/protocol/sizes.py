@@ -2,8 +2,8 @@
 
 import math
 
-from ffscil.data import Dataset
 from ffscil.errors import UserError
+from ffscil.images.dataset import Dataset
 from ffscil.settings import SplitSettings
 
 AUTO_BASE_SHARE = 0.6  # and at most this many few-shot tasks, as for CIFAR-100

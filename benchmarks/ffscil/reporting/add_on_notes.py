@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ffscil.io.console import some_of
 from ffscil.runs.record import Record
-from ffscil.wording import some_of
 
 if TYPE_CHECKING:
     from ffscil.reporting.collect import Entry

@@ -7,25 +7,24 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from ffscil.errors import UserError
-from ffscil.hashing import hash_json
+from ffscil.io.files import hash_json
 from ffscil.plan import OPERATIONAL, SHOT_RULE, describe, plan_run
 from ffscil.protocol import metrics
 from ffscil.protocol.metrics import PROTOCOLS, RELEASED, STRICT
 from ffscil.registry import MethodInfo, loaded_methods
 from ffscil.reporting.checkpoints import pretraining_notes
 from ffscil.reporting.collect import Entry, context, method_of, record_notes, records_in, scale, weights_notes
-from ffscil.reporting.document import Document, Plot
 from ffscil.reporting.figures import LINE_STYLES, add_legend, draw_line, panels
 from ffscil.reporting.guard import Guard
 from ffscil.reporting.hardware import arithmetic_note
-from ffscil.reporting.plugin_edits import on_one_source
 from ffscil.reporting.reference_rows import beside_own_runs
+from ffscil.reporting.render.document import Document, Plot
+from ffscil.reporting.render.table import Block, Column, Number, Row, Table
 from ffscil.reporting.seeds import seed_counts, seed_notes
-from ffscil.reporting.sources import main_weights, on_one_set_of_weights
-from ffscil.reporting.table import Block, Column, Number, Row, Table
-from ffscil.runs.matching import differences, settings_of
+from ffscil.reporting.sources import on_one_set_of_weights, on_one_source
 from ffscil.runs.record import Record
-from ffscil.runs.reference import contrast, other_data_message, other_scale_message
+from ffscil.runs.reference import contrast, main_weights, other_data_message, other_scale_message
+from ffscil.runs.results import differences, settings_of
 from ffscil.sweeps.experiment import Experiment, Variant
 
 ABOUT = "The same trained models, scored under each protocol. The differences come from the evaluation alone."

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, Literal
 
-from ffscil.folders import package_dir
+from ffscil.io.paths import package_dir
+from ffscil.io.text import read_toml
 from ffscil.registry import find_dataset
 from ffscil.runs.record import Record
-from ffscil.toml_files import read_toml
 
 SETTINGS = {"vit": ("backbone.name", "backbone.weights"), "cnn": ("backbone.cnn", "backbone.cnn_weights")}
 

@@ -3,21 +3,19 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ffscil.io.console import counted, some_of
 from ffscil.plan import RunPlan, describe
 from ffscil.registry import MethodInfo, built_in_methods, find_dataset, find_method, method_names
 from ffscil.reporting.add_on_notes import add_on_notes, method_notes
 from ffscil.reporting.checkpoints import backbone_kind
-from ffscil.reporting.plugin_edits import on_one_source
 from ffscil.reporting.reference_rows import MARK, beside_own_runs, marked_variant, reference_notes, same_seeds_advice
+from ffscil.reporting.render.table import CEILING
 from ffscil.reporting.shots import describe_shots
-from ffscil.reporting.sources import main_weights, on_one_copy, on_one_set_of_weights, weights_names
-from ffscil.reporting.table import CEILING
-from ffscil.runs.matching import records_like
+from ffscil.reporting.sources import on_one_copy, on_one_set_of_weights, on_one_source, weights_names
 from ffscil.runs.record import Record
-from ffscil.runs.reference import other_settings_messages
+from ffscil.runs.reference import main_weights, other_settings_messages
+from ffscil.runs.results import records_like
 from ffscil.sweeps.experiment import Request, Variant
-from ffscil.wording import counted
-from ffscil.wording import some_of as some_of
 
 
 @dataclass(frozen=True)

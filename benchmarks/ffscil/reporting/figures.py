@@ -14,9 +14,9 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from ffscil.protocol import metrics
 from ffscil.registry import built_in_methods
-from ffscil.reporting.accuracy_tables import METRIC_NAMES, View, entry_name, first_session, variant_headings
 from ffscil.reporting.collect import Entry
-from ffscil.reporting.cost_tables import total_bytes
+from ffscil.reporting.tables.accuracy import METRIC_NAMES, View, entry_name, first_session, variant_headings
+from ffscil.reporting.tables.costs import total_bytes
 
 COLUMN_WIDTH, TEXT_WIDTH = 3.3, 5.5  # inches
 STYLE: Any = {

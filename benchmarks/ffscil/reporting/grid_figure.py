@@ -7,11 +7,11 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ffscil.reporting.accuracy_tables import METRIC_NAMES, View, average_cell
 from ffscil.reporting.collect import Entry
 from ffscil.reporting.figures import LINE_STYLES, add_legend, draw_line, panels
+from ffscil.reporting.render.table import Block, Column, Number, Row, Table
 from ffscil.reporting.seeds import seed_counts
-from ffscil.reporting.table import Block, Column, Number, Row, Table
+from ffscil.reporting.tables.accuracy import METRIC_NAMES, View, average_cell
 from ffscil.sweeps.grid import point_text, value_text
 
 LOG_AXIS_RATIO = 20  # of the largest value to the smallest

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from ffscil.io.console import some_of
 from ffscil.plan import plan_run
 from ffscil.protocol import metrics
 from ffscil.registry import MethodInfo
-from ffscil.reporting.collect import Entry, some_of
+from ffscil.reporting.collect import Entry
 from ffscil.runs.record import Record
 from ffscil.runs.reference import Weights
 

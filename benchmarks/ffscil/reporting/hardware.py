@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from ffscil.reporting.collect import Entry, records_in, some_of
+from ffscil.io.console import some_of
+from ffscil.reporting.collect import Entry, records_in
 from ffscil.runs.record import Record
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ffscil.plan import describe, with_dotted_keys
 from ffscil.reporting.collect import Entry
-from ffscil.runs.matching import differences, records_of_method
 from ffscil.runs.record import Record
+from ffscil.runs.results import differences, records_of_method
 
 
 def _nearest_settings(entry: Entry, records: Sequence[Record]) -> dict[str, Any]:

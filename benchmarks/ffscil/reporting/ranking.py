@@ -5,17 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ffscil.local_paths import with_paths_hashed
+from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import describe, with_dotted_keys
 from ffscil.protocol.metrics import STRICT
-from ffscil.reporting.accuracy_tables import variant_label
-from ffscil.reporting.breakdown_tables import Count, accuracy_cell
 from ffscil.reporting.collect import Entry
-from ffscil.reporting.cost_tables import total_bytes
-from ffscil.reporting.intervals import Uncertainty, paired_sampling_error
+from ffscil.reporting.render.table import Number
 from ffscil.reporting.sampling import breakdown_of, test_images
-from ffscil.reporting.significance import LEVEL
-from ffscil.reporting.table import Number
+from ffscil.reporting.statistics import LEVEL, Uncertainty, paired_sampling_error
+from ffscil.reporting.tables.accuracy import variant_label
+from ffscil.reporting.tables.breakdowns import Count, accuracy_cell
+from ffscil.reporting.tables.costs import total_bytes
 from ffscil.runs.record import Record
 
 # These settings describe the problem, so variants that differ in them are no alternatives to choose from.

@@ -1,11 +1,10 @@
 """Reference runs in a report: which of them may stand beside the user's own, and how their rows are marked."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
-from ffscil.reporting.sources import main_weights
+from ffscil.io.console import some_of
 from ffscil.runs.record import Record
-from ffscil.runs.reference import Weights, other_weights_message
-from ffscil.wording import some_of
+from ffscil.runs.reference import Weights, other_weights_message, own_weights
 
 MARK = " [ref]"
 NamedRow = tuple[str, Collection[Record]]
@@ -15,19 +14,6 @@ def marked_variant(label: str) -> str:
     """The mark stands before a remark in brackets, which an ablation's table cuts off."""
     name, bracket, remark = label.partition(" (")
     return f"{name}{MARK}{bracket}{remark}"
-
-
-def own_weights(records: Iterable[Record]) -> dict[str, Weights]:
-    """For each backbone, the weights that most of the user's own runs used."""
-    runs: dict[str, list[Record]] = {}
-    for record in records:
-        if not record.is_reference:
-            runs.setdefault(record.backbone, []).append(record)
-    weights = {}
-    for backbone, own in runs.items():
-        usual = main_weights(own)[0]
-        weights[backbone] = max(Weights.of(record) for record in own if record.weights_hash == usual)
-    return weights
 
 
 def _under_hash(record: Record, weights_hash: str) -> Record:

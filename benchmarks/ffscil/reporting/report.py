@@ -6,22 +6,11 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from ffscil.local_paths import with_paths_hashed
+from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import with_dotted_keys
 from ffscil.protocol.metrics import RELEASED, STRICT
 from ffscil.registry import find_method
-from ffscil.reporting import (
-    accuracy_tables,
-    add_on_costs,
-    breakdown_tables,
-    cost_tables,
-    fcil_table,
-    figures,
-    grid_figure,
-    paired,
-    published,
-)
-from ffscil.reporting.accuracy_tables import View, name_in_notes, variants_compete
+from ffscil.reporting import figures, grid_figure
 from ffscil.reporting.checkpoints import pretraining_notes
 from ffscil.reporting.collect import (
     Entry,
@@ -33,40 +22,42 @@ from ffscil.reporting.collect import (
     scale,
     weights_notes,
 )
-from ffscil.reporting.document import Document, Plot
 from ffscil.reporting.guard import Guard
 from ffscil.reporting.hardware import arithmetic_note
 from ffscil.reporting.other_settings import other_settings_notes
 from ffscil.reporting.ranking import Candidate, best_of, rankings
-from ffscil.reporting.recommendation import recommendation
+from ffscil.reporting.render.document import Document, Plot
+from ffscil.reporting.render.table import Table
 from ffscil.reporting.sampling import OWN_DATA, older_runs_note
 from ffscil.reporting.seeds import gap_notes, seed_notes
-from ffscil.reporting.table import Table
+from ffscil.reporting.tables import accuracy, add_ons, breakdowns, costs, fcil, paired, published
+from ffscil.reporting.tables.accuracy import View, name_in_notes, variants_compete
+from ffscil.reporting.tables.recommendation import recommendation
 from ffscil.reporting.tuned_notes import tuned_notes
 from ffscil.runs.record import Record
 from ffscil.sweeps.experiment import Output, Request
 from ffscil.sweeps.ours import including_ours
 
 TABLES: dict[str, Callable[[View], Table | None]] = {
-    "sessions": lambda view: (
-        published.sessions_with_published if view.output.published else accuracy_tables.sessions_table
-    )(view),
-    "summary": accuracy_tables.summary_table,
-    "fcil": fcil_table.fcil_table,
+    "sessions": lambda view: (published.sessions_with_published if view.output.published else accuracy.sessions_table)(
+        view
+    ),
+    "summary": accuracy.summary_table,
+    "fcil": fcil.fcil_table,
     "paired": paired.paired_table,
-    "ablation": cost_tables.ablation_table,
-    "times": cost_tables.times_table,
-    "costs": cost_tables.costs_table,
-    "client-memory": cost_tables.client_memory_table,
-    "server-memory": cost_tables.server_memory_table,
+    "ablation": costs.ablation_table,
+    "times": costs.times_table,
+    "costs": costs.costs_table,
+    "client-memory": costs.client_memory_table,
+    "server-memory": costs.server_memory_table,
     "published": published.comparison_table,
     "grid": grid_figure.grid_table,
-    "classes": breakdown_tables.classes_table,
-    "sites": breakdown_tables.sites_table,
-    "confusions": breakdown_tables.confusions_table,
-    "add-ons": add_on_costs.add_ons_table,
-    "upload-bytes": add_on_costs.add_ons_table,
-    "epsilon": add_on_costs.add_ons_table,
+    "classes": breakdowns.classes_table,
+    "sites": breakdowns.sites_table,
+    "confusions": breakdowns.confusions_table,
+    "add-ons": add_ons.add_ons_table,
+    "upload-bytes": add_ons.add_ons_table,
+    "epsilon": add_ons.add_ons_table,
 }
 FIGURES: dict[str, Callable[[View], Figure]] = {
     "curves": figures.curves,
@@ -74,8 +65,8 @@ FIGURES: dict[str, Callable[[View], Figure]] = {
     "bytes": figures.accuracy_against_bytes,
     "partition": figures.partition_map,
     "grid": grid_figure.metric_against_setting,
-    "upload-bytes": add_on_costs.accuracy_against_uploads,
-    "epsilon": add_on_costs.accuracy_against_epsilon,
+    "upload-bytes": add_ons.accuracy_against_uploads,
+    "epsilon": add_ons.accuracy_against_epsilon,
 }
 ONCE = ("times", "costs", "client-memory", "server-memory", "partition", "published")  # not once for each protocol
 # These show the final model under the strict protocol. A report on a user's own data always has them.
@@ -176,7 +167,7 @@ def _with_breakdowns_first(outputs: Sequence[Output], best: Entry) -> list[Outpu
     """Those that the experiment does not ask for show the variant of the best row."""
     first = [output for output in outputs if output.kind in BREAKDOWNS]
     for kind, title in BREAKDOWNS.items():
-        has_nothing = kind == "sites" and not any(map(breakdown_tables.has_real_sites, best.records.values()))
+        has_nothing = kind == "sites" and not any(map(breakdowns.has_real_sites, best.records.values()))
         if not has_nothing and all(output.kind != kind and output.name.lower() != kind for output in outputs):
             first.append(
                 Output.model_validate({"name": kind, "kind": kind, "title": title, "variants": [best.variant.name]})

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from ffscil.io.console import some_of
 from ffscil.protocol import metrics
 from ffscil.protocol.history import Breakdown
 from ffscil.reporting.collect import Entry
-from ffscil.reporting.intervals import sampling_error
+from ffscil.reporting.statistics import sampling_error
 from ffscil.runs.record import Record
-from ffscil.wording import some_of
 
 OWN_DATA = ("folder", "sites")
 FEW_TEST_IMAGES = 1000  # in the last session

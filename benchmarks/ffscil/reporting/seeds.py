@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ffscil.reporting.collect import Entry, some_of
+from ffscil.io.console import some_of
+from ffscil.reporting.collect import Entry
 
 Seeds = tuple[int, ...]
 

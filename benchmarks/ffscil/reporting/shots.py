@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from ffscil.io.console import shots_in_words
 from ffscil.plan import OWN, SHOT_RULE
 from ffscil.runs.record import Record
-from ffscil.wording import shots_in_words
 
 WHOSE = {"shared": "shared by all clients", OWN: "each client's own"}
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ffscil.plan import RunPlan, describe, with_dotted_keys, with_paths_hashed
+from ffscil.io.paths import with_paths_hashed
+from ffscil.plan import RunPlan, describe, with_dotted_keys
 from ffscil.reporting.collect import Entry
 from ffscil.sweeps.experiment import Request
 from ffscil.sweeps.tuned import Tuned

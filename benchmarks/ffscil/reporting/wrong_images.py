@@ -12,18 +12,18 @@ import numpy as np
 from matplotlib import font_manager  # its font has the letters that Pillow's own lacks
 from PIL import Image, ImageDraw, ImageFont
 
-from ffscil.data import UNUSED, DataAbsent, Dataset, ImageSource, load_dataset
 from ffscil.errors import UserError
-from ffscil.images import printable
-from ffscil.plain_text import write_csv
+from ffscil.images.cache import printable
+from ffscil.images.dataset import UNUSED, DataAbsent, Dataset, ImageSource, load_dataset
+from ffscil.io.console import counted
+from ffscil.io.plain_text import write_csv
 from ffscil.plan import OPERATIONAL
 from ffscil.protocol.metrics import STRICT
-from ffscil.reporting.document import Sheet
 from ffscil.reporting.ranking import Candidate
+from ffscil.reporting.render.document import Sheet
 from ffscil.reporting.sampling import OWN_DATA, breakdown_of, test_images
 from ffscil.runs.on_disk import is_named, read_if_present
 from ffscil.runs.record import Record
-from ffscil.wording import counted
 
 PICTURE, LIST = FILES = "wrong-images.png", "wrong-images.csv"
 MOST_SHOWN, ACROSS = 60, 6

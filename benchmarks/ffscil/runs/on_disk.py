@@ -6,14 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from ffscil.console import say
-from ffscil.data import DataAbsent as DataAbsent
-from ffscil.data import load_dataset, may_download
 from ffscil.errors import UserError
-from ffscil.folders import data_dir
+from ffscil.images.dataset import DataAbsent, load_dataset, may_download
+from ffscil.io.console import say
+from ffscil.io.paths import data_dir
 from ffscil.plan import RunPlan
-from ffscil.runs.matching import records_like
 from ffscil.runs.record import Record
+from ffscil.runs.results import records_like
 from ffscil.settings import DataSettings
 
 T = TypeVar("T")

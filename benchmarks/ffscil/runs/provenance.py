@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ffscil.devices import Compute, device_name, processor_name
-from ffscil.folders import package_dir
+from ffscil.io.paths import package_dir
 
 PACKAGES = ("ffscil", "torch", "timm", "torchdiffeq", "avalanche-lib", "transformers", "numpy", "pillow")
 

@@ -1,17 +1,16 @@
 """The reference runs, whose records come with ffscil, and why one of them does not stand for a user's run."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from ffscil.errors import UserError
-from ffscil.folders import package_dir
-from ffscil.local_paths import with_paths_hashed
+from ffscil.io.paths import package_dir, with_paths_hashed
 from ffscil.plan import RunPlan, describe
 from ffscil.registry import find_dataset
-from ffscil.runs.matching import differences, records_of_method
 from ffscil.runs.record import Record, ReferenceRecord
-from ffscil.runs.results import read_records
+from ffscil.runs.results import differences, read_records, records_of_method
 
 # The checkpoint_hash for each weights_hash of the reference records that were made before records held both.
 CHECKPOINT_HASHES = {"a7414322b68c3b3ad184b5f81053397a": "81ad3f21c5bbff0fed2c4692012d3e7b"}  # DINOv2-S at 112 px
@@ -36,6 +35,30 @@ class Weights(NamedTuple):
         if self.checkpoint_hash and self.checkpoint_hash == other.checkpoint_hash:
             return True
         return self.weights_hash == other.weights_hash
+
+
+def main_weights(records: Sequence[Record]) -> list[str]:
+    """The hashes of these runs' weights: first that with the most runs, and of equals the one that was used last.
+
+    Reference runs have no say in the order of the user's own weights.
+    """
+    latest_first = sorted(records, key=lambda record: record.finished, reverse=True)
+    own = Counter(record.weights_hash for record in latest_first if not record.is_reference)
+    reference = Counter(record.weights_hash for record in latest_first if record.weights_hash not in own)
+    return [weights for weights, _ in (*own.most_common(), *reference.most_common())]
+
+
+def own_weights(records: Iterable[Record]) -> dict[str, Weights]:
+    """For each backbone, the weights that most of the user's own runs used."""
+    runs: dict[str, list[Record]] = {}
+    for record in records:
+        if not record.is_reference:
+            runs.setdefault(record.backbone, []).append(record)
+    weights = {}
+    for backbone, own in runs.items():
+        usual = main_weights(own)[0]
+        weights[backbone] = max(Weights.of(record) for record in own if record.weights_hash == usual)
+    return weights
 
 
 def reference_folder() -> Path:

@@ -12,35 +12,32 @@ from typing import Any
 
 from ffscil.addons.chain import add_ons_for
 from ffscil.backbones.loading import load_backbone
-from ffscil.console import say
-from ffscil.data import Dataset, load_dataset
 from ffscil.devices import Compute, choose_compute
 from ffscil.errors import UserError
 from ffscil.federation.checkpoint import Checkpoint
-from ffscil.federation.loop import Federation
 from ffscil.federation.progress import Progress
-from ffscil.federation.returns import kind_of, wrong_return
+from ffscil.federation.simulation import Federation
 from ffscil.federation.transport import Holdings, classes_not_held
-from ffscil.local_paths import is_local_path, with_paths_hashed
+from ffscil.images.dataset import Dataset, load_dataset
+from ffscil.io.console import say
+from ffscil.io.files import require_writable, write_atomic
+from ffscil.io.paths import is_local_path, with_paths_hashed
 from ffscil.method import Method
-from ffscil.models.calibration_run import lacks_calibration, store_calibration
 from ffscil.plan import OPERATIONAL, SHOT_RULE, RunPlan
 from ffscil.protocol.evaluation import Evaluator
+from ffscil.protocol.history import History
 from ffscil.protocol.partition import Partition
+from ffscil.protocol.returns import kind_of, wrong_return
 from ffscil.protocol.scenario import build_scenario
+from ffscil.protocol.site_counts import SiteBySite
+from ffscil.protocol.site_data import SitesDataset, checked_scenario
 from ffscil.protocol.sizes import chosen_split_remark
 from ffscil.registry import MethodInfo, built_in_methods, find_method, showing_plugin_errors
-from ffscil.runs.directory import CHECKPOINT_DIR as CHECKPOINT_DIR
-from ffscil.runs.directory import LOCK_FILE as LOCK_FILE
-from ffscil.runs.directory import RunBusy as RunBusy
-from ffscil.runs.directory import run_identity, run_lock
+from ffscil.runs.identity import CHECKPOINT_DIR, run_identity, run_lock
 from ffscil.runs.migrations import retired_settings_in_identity
 from ffscil.runs.provenance import provenance
-from ffscil.runs.record import FORMAT_VERSION, RECORD_FILE, History, Record, read_record
+from ffscil.runs.record import FORMAT_VERSION, RECORD_FILE, Record, read_record
 from ffscil.settings import DataSettings, Section, flatten, validated
-from ffscil.sites.counts import SiteBySite
-from ffscil.sites.data import SitesDataset, checked_scenario
-from ffscil.writing import require_writable, write_atomic
 
 LOCAL_PATHS_FILE = "local-paths.json"  # for `predict`, since the record holds no path
 BASE_TASKS_DIR = ".base-tasks"
@@ -83,7 +80,6 @@ class Run:
     fingerprint: str
     results: Path
     spot_checks: bool = True  # `ffscil check` makes a longer test in their place
-    calibrates: bool = True  # on a user's own images; a run that is only watched for its steps needs none
 
     def _identity(self, ignored: list[str], method: MethodInfo | None = None) -> str:
         plan, method = self.plan, method or self.plan.method
@@ -147,34 +143,12 @@ class Run:
         directory = self.directory
         if self.is_finished():
             say(f"{self.plan.title}: already finished")
-            self._add_calibration()
             return directory
         method, partition = self.assemble()
         with run_lock(directory, self.plan.title, wait), showing_plugin_errors():
             if not self.is_finished():
                 self._train(method, partition, observe)
         return directory
-
-    def _lacks_calibration(self) -> bool:
-        return self.calibrates and lacks_calibration(self.plan, self.directory)
-
-    def _calibrate(self, method: Method, partition: Partition, checkpoint: Checkpoint) -> None:
-        state = checkpoint.state()
-        store_calibration(self.directory, self.plan.title, method, state, partition, self.dataset, self.compute)
-
-    def _add_calibration(self) -> None:
-        """To a finished run that has none, such as one from an earlier ffscil."""
-        if not self._lacks_calibration():
-            return
-        try:
-            checkpoint = Checkpoint(self.checkpoint_dir, self.compute.device)
-            if checkpoint.exists:
-                method, partition = self.assemble()
-                if method.backbone.weights_hash != read_record(self.directory).weights_hash:
-                    raise UserError("The backbone's weights differ from those of the run.")
-                self._calibrate(method, partition, checkpoint)
-        except UserError as error:
-            say(f"Warning: {self.plan.title} has no calibration for `predict --top` and `--unknown`: {error}")
 
     def compute_base_task(self) -> None:
         """Only as far as the base task that other runs can share."""
@@ -240,9 +214,6 @@ class Run:
         federation = Federation(method, partition, evaluator, checkpoint, self.compute, self.spot_checks, add_ons)
         with progress.bar:
             federation.run(progress, after_commit)
-        # After all that is timed, and before the record, so that a run which is killed here goes on from here.
-        if self._lacks_calibration():
-            self._calibrate(method, partition, checkpoint)
         self.write_record(
             method, partition, checkpoint, [partition.task_holdings(task) for task in shape.tasks], add_ons.notes()
         )

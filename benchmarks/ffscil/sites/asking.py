@@ -4,11 +4,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ffscil.console import say
 from ffscil.errors import UserError
+from ffscil.io.console import say, some_of
 from ffscil.sites.flower.fleet import Fleet
 from ffscil.sites.messages import REASONS, Declined, Malformed, Parcel, SendAll, TooLarge
-from ffscil.wording import some_of
 
 PAUSE_SECONDS = 0.02
 NOTICE_SECONDS = 30.0

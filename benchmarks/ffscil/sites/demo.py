@@ -37,7 +37,7 @@ SMALL_METHOD_SETTINGS = {"method.gradnet_width": 8, "method.ode_steps": 1, "meth
 
 
 def write_digits(folder: Path) -> None:
-    from ffscil.data import load_dataset
+    from ffscil.images.dataset import load_dataset
 
     digits = load_dataset("digits", None)
     for number, (site, held) in enumerate(SITES.items()):

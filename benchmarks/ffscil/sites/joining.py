@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from ffscil.console import say
 from ffscil.errors import RunFailed, UserError
+from ffscil.io.console import say
 from ffscil.sites.address import Address
 from ffscil.sites.flower.node import Connection, Delivery, PlaceTaken, Unreachable, Withdrawn, connected
 from ffscil.sites.member import Member

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from ffscil.federation.checkpoint import Checkpoint
+from ffscil.io.files import write_atomic
 from ffscil.sites.messages import Malformed, Parcel, decoded
 from ffscil.sites.refusals import Refusal, refusing
-from ffscil.writing import write_atomic
 
 TERMS_FILE = "terms.json"
 CHECKPOINT_DIR = "checkpoint"

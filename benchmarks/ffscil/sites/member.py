@@ -11,32 +11,30 @@ import torch
 from ffscil.addons.chain import add_ons_for
 from ffscil.addons.hooks import AddOns
 from ffscil.backbones.loading import hash_on_any_processor, load_backbone
-from ffscil.console import say
-from ffscil.data import UNUSED, Dataset
 from ffscil.devices import Compute, choose_compute
 from ffscil.errors import UserError
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.federation.site import Site
-from ffscil.hashing import hash_json
+from ffscil.images.dataset import UNUSED, Dataset
+from ffscil.io.console import say, some_of
+from ffscil.io.files import hash_json
 from ffscil.method import LocalData, Method, Phase
 from ffscil.plan import RunPlan
 from ffscil.protocol.evaluation import Evaluator
 from ffscil.protocol.history import Breakdown
 from ffscil.protocol.partition import Holding, Partition
-from ffscil.protocol.probing import Prober
-from ffscil.protocol.spot_check import spot_check
+from ffscil.protocol.site_counts import has_test_images
+from ffscil.protocol.site_data import counts_of, is_private, joined, loader, scenario_of_sites
+from ffscil.protocol.spot_check import Prober, spot_check
 from ffscil.randomness import derive_seed
 from ffscil.registry import find_method, showing_plugin_errors
 from ffscil.settings import validated
 from ffscil.sites import messages
-from ffscil.sites.counts import has_test_images
-from ffscil.sites.data import counts_of, is_private, joined, loader, scenario_of_sites
 from ffscil.sites.journal import Journal
 from ffscil.sites.messages import Malformed, Parcel, Plan, Terms
 from ffscil.sites.refusals import Refusal, refusing
 from ffscil.sites.terms import agreed_plan
 from ffscil.tensors import Tensors, by_group, detached_on_device, digest
-from ffscil.wording import some_of
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from safetensors.torch import load, save
 
-from ffscil import limits
+from ffscil.io import limits
 from ffscil.protocol.history import Session
 from ffscil.tensors import Tensors
 

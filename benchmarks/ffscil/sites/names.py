@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from ffscil import limits
 from ffscil.errors import UserError
-from ffscil.text_files import read_text
+from ffscil.io import limits
+from ffscil.io.text import read_text
 
 LONGEST_NAME = 64
 

@@ -4,22 +4,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ffscil.console import say
 from ffscil.errors import RunFailed
 from ffscil.federation.transport import Holdings, Reply
+from ffscil.io.console import say
 from ffscil.method import Phase
 from ffscil.protocol.evaluation import LOSS_CAP
 from ffscil.protocol.history import Exchange, Session
 from ffscil.protocol.metrics import PROTOCOLS, STRICT, TASK_GIVEN
 from ffscil.protocol.partition import Partition
-from ffscil.protocol.shape import Shape, Task
+from ffscil.protocol.site_counts import added
 from ffscil.settings import EvaluationSettings
 from ffscil.sites import messages
 from ffscil.sites.asking import AWAY, Answers, Asker
-from ffscil.sites.counts import added
 from ffscil.sites.messages import Parcel, Terms
 from ffscil.sites.roster import Roster
 from ffscil.sites.screening import MALFORMED, ScreeningServer
+from ffscil.tasks import Shape, Task
 from ffscil.tensors import Tensors, by_group, byte_count, detached_on_device, digest
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from ffscil.errors import UserError
+from ffscil.io.files import write_atomic
 from ffscil.sites.messages import Ready
-from ffscil.writing import write_atomic
 
 ROSTER_FILE = "sites.json"
 

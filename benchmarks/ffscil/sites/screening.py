@@ -7,9 +7,8 @@ import torch
 from ffscil.addons.hooks import Merge, own_declaration
 from ffscil.federation.server import Server
 from ffscil.federation.transport import Reply, Transport
-from ffscil.method import Method, Phase
+from ffscil.method import Method, Phase, Upload
 from ffscil.tensors import Tensors
-from ffscil.uploads import Upload
 
 MALFORMED = "its message is malformed"
 NOT_FINITE = "its upload holds NaN or infinite values, or leads to them"

@@ -7,32 +7,30 @@ from pathlib import Path
 
 from ffscil.addons.chain import add_ons_for
 from ffscil.backbones.loading import hash_on_any_processor
-from ffscil.console import say
 from ffscil.errors import RunFailed, UserError
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.federation.rounds import run_rounds
-from ffscil.hashing import hash_json
-from ffscil.locks import file_lock
+from ffscil.io.console import say, some_of
+from ffscil.io.files import hash_json, require_writable, write_atomic
+from ffscil.io.locks import file_lock
 from ffscil.method import Method
 from ffscil.plan import RunPlan
 from ffscil.protocol.history import History
 from ffscil.protocol.metrics import STRICT
 from ffscil.protocol.partition import Partition
-from ffscil.protocol.shape import Task
+from ffscil.protocol.site_data import is_private, loader, require_images, without_images
 from ffscil.protocol.sizes import chosen_split_remark
 from ffscil.registry import showing_plugin_errors
 from ffscil.runs.runner import Run, prepare
 from ffscil.sites import messages
 from ffscil.sites.asking import Asker
-from ffscil.sites.data import is_private, loader, require_images, without_images
 from ffscil.sites.flower.fleet import Fleet
 from ffscil.sites.messages import Parcel
 from ffscil.sites.remote import RemoteSites
 from ffscil.sites.roster import Roster, stored_roster
 from ffscil.sites.screening import MALFORMED, ScreeningServer
 from ffscil.sites.terms import plan_for_sites
-from ffscil.wording import some_of
-from ffscil.writing import require_writable, write_atomic
+from ffscil.tasks import Task
 
 SERVING_DIR = ".serving"  # for each unfinished run, the name of its directory
 FAREWELL_SECONDS = 20.0

@@ -7,10 +7,10 @@ from typing import Any
 import timm
 
 from ffscil.errors import UserError
-from ffscil.local_paths import PATH_SETTINGS, is_local_path, with_paths_hashed
+from ffscil.io.paths import PATH_SETTINGS, is_local_path, with_paths_hashed
 from ffscil.plan import OPERATIONAL, RunPlan, default_settings, plan_run
+from ffscil.protocol.site_data import DATASET
 from ffscil.registry import MethodInfo, find_method, loaded_methods, method_names, profiles
-from ffscil.sites.data import DATASET
 from ffscil.sites.messages import PROTOCOL, Plan
 
 NO_FILE = ("pretrained", "random", "none", "")

@@ -8,12 +8,12 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ffscil.hashing import hash_json
-from ffscil.local_paths import with_paths_hashed
+from ffscil.io.files import hash_json
+from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import describe
-from ffscil.reporting.document import Document, Plot
 from ffscil.reporting.figures import COLOURS, MARKERS
-from ffscil.reporting.table import Number, Row, Table
+from ffscil.reporting.render.document import Document, Plot
+from ffscil.reporting.render.table import Number, Row, Table
 from ffscil.studies.record import StudyRecord
 
 UNEVEN_NOTE = "The means are over different seeds. A difference between two rows uses only the seeds that both have."

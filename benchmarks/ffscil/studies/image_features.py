@@ -7,10 +7,10 @@ from tqdm import tqdm
 
 from ffscil.backbones.loading import load_backbone
 from ffscil.backbones.vit import PromptedViT
-from ffscil.console import say
-from ffscil.data import Dataset, LabelledImages, load_dataset
 from ffscil.devices import choose_compute
 from ffscil.errors import UserError
+from ffscil.images.dataset import Dataset, LabelledImages, load_dataset
+from ffscil.io.console import say
 from ffscil.method import CHUNK, image_tensor
 from ffscil.protocol.scenario import shuffled_rows
 from ffscil.registry import find_dataset, find_profile

@@ -6,9 +6,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ffscil.protocol.history import Stored, Tally
 from ffscil.registry import studies
-from ffscil.runs.record import RECORD_FILE, Stored, Tally
-from ffscil.runs.stored import damaged, read_stored, require_keys
+from ffscil.runs.record import RECORD_FILE, damaged, read_stored, require_keys
 
 FORMAT_VERSION = 1
 STUDIES_DIR = "studies"  # below the results folder

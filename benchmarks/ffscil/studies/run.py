@@ -7,18 +7,18 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ffscil.console import say
 from ffscil.devices import choose_compute
 from ffscil.errors import RunFailed, UserError
-from ffscil.local_paths import with_paths_hashed
+from ffscil.io.console import say
+from ffscil.io.files import write_atomic
+from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import describe
-from ffscil.runs.directory import run_identity, run_lock
+from ffscil.runs.identity import run_identity, run_lock
 from ffscil.runs.provenance import provenance
 from ffscil.runs.record import RECORD_FILE
 from ffscil.settings import validated
 from ffscil.studies.record import FORMAT_VERSION, STUDIES_DIR, StudyRecord, read_study_record, stored_checks
 from ffscil.studies.trial import Trial
-from ffscil.writing import write_atomic
 
 if TYPE_CHECKING:
     from ffscil.studies.study import Changes, Setup, Source, Study

@@ -8,19 +8,19 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ffscil.console import say
 from ffscil.devices import choose_compute
 from ffscil.errors import UserError, match_name
-from ffscil.hashing import hash_json
-from ffscil.local_paths import with_paths_hashed
+from ffscil.images.dataset import DataAbsent
+from ffscil.io.console import say
+from ffscil.io.files import hash_json, require_writable
+from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import checked_overrides, parse_assignments, with_dotted_keys
 from ffscil.registry import datasets, find_profile, studies
-from ffscil.reporting.delivery import DEFAULT_REPORTS, deliver
-from ffscil.reporting.document import Document
+from ffscil.reporting.render.delivery import DEFAULT_REPORTS, deliver
+from ffscil.reporting.render.document import Document
 from ffscil.reporting.sources import other_copy_warning
-from ffscil.reporting.tracking import Tracker
-from ffscil.runs.directory import finished_copy
-from ffscil.runs.on_disk import DataAbsent, copies_meant, is_named, read_if_present
+from ffscil.runs.identity import finished_copy
+from ffscil.runs.on_disk import copies_meant, is_named, read_if_present
 from ffscil.settings import DataSettings, Section, validated
 from ffscil.studies.findings import Findings
 from ffscil.studies.record import StudyRecord, read_study_records
@@ -29,7 +29,7 @@ from ffscil.studies.trial import Trial
 from ffscil.sweeps.dry_run import absence_remark, check_could_write, check_device_name
 from ffscil.sweeps.local import conclude, run_in_turn
 from ffscil.sweeps.request_checks import stated_seeds
-from ffscil.writing import require_writable
+from ffscil.tracking.tracker import Tracker
 
 Changes = dict[str, Any]
 READING_KEYS = ("order", "pixel_range")  # of `data.*`; the fingerprint holds what they change

@@ -7,13 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ffscil.console import say
 from ffscil.devices import Compute
 from ffscil.federation.checkpoint import Checkpoint
-from ffscil.federation.exchange import Network, Steps
+from ffscil.federation.server import Server
+from ffscil.federation.simulation import simulate_exchange
+from ffscil.federation.steps import Steps
+from ffscil.io.console import say
 from ffscil.method import TRAIN, Phase, Task
 from ffscil.randomness import derive_seed, stream
-from ffscil.runs.directory import CHECKPOINT_DIR
+from ffscil.runs.identity import CHECKPOINT_DIR
 from ffscil.tensors import Tensors
 
 COMMIT_SECONDS = 5.0  # a study's round may take milliseconds, far less than a commit
@@ -49,17 +51,17 @@ class Trial:
     ) -> Tensors:
         """The state after all phases. It goes on from the checkpoint, if there is one."""
         checkpoint = self.checkpoint
-        network = Network(steps, checkpoint, self.compute, self.seed)
+        server = Server(steps, checkpoint, self.compute, self.seed)
         if checkpoint.exists:
             checkpoint.verify()
             say(f"resuming after exchange {checkpoint.manifest.phase} of {len(phases)}")
             state = checkpoint.state()
         else:
-            with network.step("initial state"):
-                state = network.result(initial_state)
+            with server.step("initial state"):
+                state = server.result(initial_state)
         committed = time.monotonic()
         for position in range(checkpoint.manifest.phase, len(phases)):
-            state = network.exchange(state, phases[position], clients(phases[position]))
+            state = simulate_exchange(server, state, phases[position], clients(phases[position]))
             if time.monotonic() - committed > COMMIT_SECONDS:
                 checkpoint.commit(state, 0, position + 1)
                 say(f"  exchange {position + 1} of {len(phases)}")

@@ -5,12 +5,18 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
+from ffscil.images.dataset import DataAbsent
 from ffscil.plan import RunPlan
-from ffscil.reporting.reference_rows import own_weights
-from ffscil.runs.matching import records_like
-from ffscil.runs.on_disk import DataAbsent, fingerprint_of, present_fingerprint, read_if_present
+from ffscil.runs.on_disk import fingerprint_of, present_fingerprint, read_if_present
 from ffscil.runs.record import Record
-from ffscil.runs.reference import Weights, other_data_message, other_settings_messages, other_weights_message
+from ffscil.runs.reference import (
+    Weights,
+    other_data_message,
+    other_settings_messages,
+    other_weights_message,
+    own_weights,
+)
+from ffscil.runs.results import records_like
 from ffscil.settings import BackboneSettings, DataSettings
 from ffscil.sweeps.dry_run import WeightsAbsent, cached_weights_only
 

@@ -15,15 +15,15 @@ from unittest.mock import patch
 
 import numpy as np
 
-from ffscil.console import say
-from ffscil.data import ArrayImages, Dataset, LabelledImages, load_dataset
 from ffscil.errors import UserError
+from ffscil.images.dataset import ArrayImages, DataAbsent, Dataset, LabelledImages, load_dataset
+from ffscil.io.console import say
 from ffscil.plan import RunPlan
 from ffscil.registry import built_in_methods, find_dataset
-from ffscil.runs.directory import finished_copy
-from ffscil.runs.matching import records_like
-from ffscil.runs.on_disk import DataAbsent, is_named, read_if_present
+from ffscil.runs.identity import finished_copy
+from ffscil.runs.on_disk import is_named, read_if_present
 from ffscil.runs.record import Record
+from ffscil.runs.results import records_like
 from ffscil.sweeps.work import assumptions
 
 if TYPE_CHECKING:

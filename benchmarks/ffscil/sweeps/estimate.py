@@ -6,8 +6,8 @@ from statistics import median
 from typing import Any
 
 from ffscil.plan import RunPlan
-from ffscil.runs.matching import settings_of
 from ffscil.runs.record import Record
+from ffscil.runs.results import settings_of
 from ffscil.sweeps.hardware import Hardware, planned_hardware, recorded_hardware
 from ffscil.sweeps.work import assumptions, count_work, pass_gflop
 

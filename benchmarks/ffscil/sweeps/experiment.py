@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
 
-from ffscil import limits
 from ffscil.errors import UserError, match_name, suggestion, unknown
-from ffscil.folders import package_dir
+from ffscil.io import limits
+from ffscil.io.paths import package_dir
+from ffscil.io.text import read_user_toml
 from ffscil.plan import RunPlan, default_settings, describe, plan_run, shot_rule, with_dotted_keys
 from ffscil.registry import (
     MethodInfo,
@@ -26,7 +27,6 @@ from ffscil.settings import RunSettings, Section, Seed, key_names, validated
 from ffscil.sweeps.grid import checked_grid, point_count, point_text, points
 from ffscil.sweeps.request_checks import check_method_settings, check_size, check_swept_settings, stated_seeds
 from ffscil.sweeps.tuned import Tuned
-from ffscil.toml_files import read_user_toml
 
 Names = Annotated[list[str], Field(max_length=limits.LIST_ITEMS)]
 GivenGrid = Annotated[dict[str, Any], AfterValidator(checked_grid)]

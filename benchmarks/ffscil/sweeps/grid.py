@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-from ffscil import limits
+from ffscil.io import limits
 from ffscil.plan import OPERATIONAL, with_dotted_keys
 
 Grid = dict[str, list[Any]]

@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from ffscil.console import say
 from ffscil.errors import RunFailed, UserError
+from ffscil.io.console import say
 from ffscil.plan import RunPlan
-from ffscil.runs.directory import finished_copy
-from ffscil.runs.runner import LoadedData, Run, RunBusy, prepare
+from ffscil.runs.identity import RunBusy, finished_copy
+from ffscil.runs.runner import LoadedData, Run, prepare
 
 
 class Titled(Protocol):

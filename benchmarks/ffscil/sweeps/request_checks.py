@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ffscil import limits
 from ffscil.errors import UserError, unknown
+from ffscil.io import limits
 from ffscil.plan import with_dotted_keys
 from ffscil.registry import find_method, method_names, usual_method_names
 

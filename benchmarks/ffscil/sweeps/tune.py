@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ffscil.console import say
 from ffscil.errors import RunFailed, UserError, unknown
-from ffscil.local_paths import with_paths_hashed
+from ffscil.io.console import say
+from ffscil.io.files import require_writable, write_atomic
+from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import OPERATIONAL, SHOT_RULE, RunPlan, describe, plan_run, with_dotted_keys
 from ffscil.protocol.metrics import STRICT, average
 from ffscil.protocol.sizes import split_sizes
@@ -14,12 +15,8 @@ from ffscil.registry import MethodInfo, find_method, find_profile
 from ffscil.runs.record import read_record
 from ffscil.runs.runner import LoadedData, Run, prepare
 from ffscil.settings import flatten, validated
-from ffscil.sweeps.search import TRIALS as TRIALS
-from ffscil.sweeps.search import Trial as Trial
-from ffscil.sweeps.search import best_trial as best_trial
-from ffscil.sweeps.search import search as search
+from ffscil.sweeps.search import TRIALS, Trial, best_trial, search
 from ffscil.sweeps.tuned import StoredTrial, Tuned, require_place_for
-from ffscil.writing import require_writable, write_atomic
 
 TUNING_DIR = "tuning"  # below the results folder, where reports and exports do not look
 ON_THE_STREAM = {"tuning.enabled": True, "evaluation.released": False}

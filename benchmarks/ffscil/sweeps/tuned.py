@@ -7,16 +7,16 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 from pydantic_core import from_json
 
-from ffscil import limits
 from ffscil.errors import UserError, unknown
-from ffscil.local_paths import with_paths_hashed
+from ffscil.io import limits
+from ffscil.io.files import require_writable, write_atomic
+from ffscil.io.paths import with_paths_hashed
+from ffscil.io.text import read_text
 from ffscil.plan import RunPlan, describe
 from ffscil.registry import find_dataset, find_method, find_profile
 from ffscil.runs.migrations import tuned_harness_settings
 from ffscil.settings import Section, flatten, validated
 from ffscil.sweeps.search import Trial, best_trial
-from ffscil.text_files import read_text
-from ffscil.writing import require_writable, write_atomic
 
 
 class StoredTrial(Section):

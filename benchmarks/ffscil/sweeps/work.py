@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from ffscil.folders import package_dir
+from ffscil.io.paths import package_dir
+from ffscil.io.text import read_toml
 from ffscil.protocol.sizes import AUTO_BASE_SHARE, AUTO_TASKS, equal_task_sizes, task_sizes
 from ffscil.registry import MethodInfo
 from ffscil.settings import Section, Weight, validated
-from ffscil.toml_files import read_toml
 
 Products = list[list[int | float | str]]  # a sum of products, of numbers and of the method's settings by name
 TRAINING_PASSES = {"vit": 2.1, "cnn": 3.0}  # forwards and backwards; a frozen ViT's weights need no gradient

@@ -10,7 +10,7 @@ from flwr.supercore.inflatable.inflatable_object import (
 )
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 
-from ffscil import limits
+from ffscil.io import limits
 from ffscil.sites.messages import Malformed, Parcel, TooLarge, decoded
 
 RECORD = "parcel"

@@ -35,8 +35,8 @@ from flwr.superlink.routers.fleet.router import router as fleet_router
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 
-from ffscil.console import say
 from ffscil.errors import UserError
+from ffscil.io.console import say
 from ffscil.sites.address import Address
 from ffscil.sites.flower.contents import MOST_HTTP_BYTES, as_content, as_parcel, too_large
 from ffscil.sites.messages import Malformed, Parcel

@@ -10,15 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from ffscil.backbones import hub
+from ffscil.backbones.cache import FeatureMemo, FeatureStore
 from ffscil.backbones.configs import PREPROCESSOR, Config, checked, read_json_object
 from ffscil.backbones.loading import feature_signature
-from ffscil.backbones.memo import FeatureMemo
 from ffscil.backbones.pixels import resized, unit_range
-from ffscil.backbones.store import FeatureStore
 from ffscil.backbones.text import load_encoder
-from ffscil.console import say
 from ffscil.devices import Compute
 from ffscil.errors import UserError
+from ffscil.io.console import say
 from ffscil.method import image_tensor
 from ffscil.tensors import digest, row_digests
 

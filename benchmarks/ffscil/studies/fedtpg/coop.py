@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ffscil.data import UNUSED, Dataset, LabelledImages
 from ffscil.errors import UserError, listing
-from ffscil.hashing import hash_json
-from ffscil.image_checks import with_scale_and_warnings
-from ffscil.images import FileImages, decode
-from ffscil.text_files import decode_text
+from ffscil.images.cache import FileImages
+from ffscil.images.checks import with_scale_and_warnings
+from ffscil.images.dataset import UNUSED, Dataset, LabelledImages
+from ffscil.images.decoding import decode
+from ffscil.io.files import hash_json
+from ffscil.io.text import decode_text
 
 from .collection import Collection, Images
 

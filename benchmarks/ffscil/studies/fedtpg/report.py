@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ffscil.reporting.figures import COLOURS, panels
-from ffscil.reporting.table import Block, Column, Number, Row, Table
+from ffscil.reporting.render.table import Block, Column, Number, Row, Table
 from ffscil.studies.findings import Findings
 from ffscil.studies.record import StudyRecord
 

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from torch.nn import functional
 from transformers import CLIPConfig, CLIPModel, PreTrainedTokenizerFast
 
-from ffscil.console import say
 from ffscil.devices import Compute
+from ffscil.io.console import say
 from ffscil.method import image_tensor
 
 from .clip import FrozenClip

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from ffscil.console import say
-from ffscil.data import LabelledImages, load_dataset
 from ffscil.devices import choose_compute
 from ffscil.errors import UserError
-from ffscil.folders import data_dir
-from ffscil.hashing import hash_json
+from ffscil.images.dataset import LabelledImages, load_dataset
+from ffscil.io.console import say
+from ffscil.io.files import hash_json
+from ffscil.io.paths import data_dir
 from ffscil.method import CHUNK, Phase
 from ffscil.randomness import stream
 from ffscil.registry import find_dataset

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from ffscil.maths.averaging import mean_of
-from ffscil.maths.schedules import cosine
+from ffscil.maths import cosine, mean_of
 from ffscil.method import Phase, Update
 from ffscil.tensors import Tensors, group_of, grouped
 

@@ -8,9 +8,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from ffscil.errors import UserError
-from ffscil.hashing import hash_json
+from ffscil.io.files import hash_json, write_atomic
 from ffscil.tensors import Tensors, digest, group_of, grouped
-from ffscil.writing import write_atomic
 
 from .settings import JoiningSettings
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ffscil.backbones.loading import CPU
-from ffscil.console import say
 from ffscil.errors import UserError, unknown
+from ffscil.io.console import say
+from ffscil.io.files import require_writable, write_atomic
+from ffscil.io.plain_text import write_csv
 from ffscil.plan import parse_assignments, with_dotted_keys
-from ffscil.reporting.formats import write_csv
 from ffscil.settings import validated
-from ffscil.writing import require_writable, write_atomic
 
 from .advice import drift_warning, false_group_warnings, few_familiar_note, prototypes_report
 from .answers import answer, group_outlines, lost_prototypes

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ffscil.csv_files import read_csv
 from ffscil.errors import UserError
+from ffscil.io.tables import read_csv
 from ffscil.plan import parse_assignments, with_dotted_keys
 from ffscil.settings import DataSettings, validated
 

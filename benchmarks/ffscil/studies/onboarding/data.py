@@ -9,12 +9,12 @@ import xxhash
 from sklearn.datasets import load_digits
 from torch import Tensor
 
-from ffscil import limits
 from ffscil.errors import UserError, unknown
-from ffscil.folders import data_dir
-from ffscil.hashing import hash_json
+from ffscil.io import limits
+from ffscil.io.files import hash_json
+from ffscil.io.paths import data_dir
+from ffscil.io.spellings import require_one_spelling
 from ffscil.randomness import stream
-from ffscil.spellings import require_one_spelling
 from ffscil.studies.image_features import ImageFeatures
 from ffscil.studies.study import Setup, Source
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ffscil.maths.averaging import mean_of, total_of
+from ffscil.maths import mean_of, total_of
 from ffscil.method import Phase, Update
 from ffscil.studies.trial import rounds
 from ffscil.tensors import Tensors, group_of, grouped

@@ -14,8 +14,8 @@ from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 from torch.nn import functional
 
-from ffscil import limits
 from ffscil.errors import RunFailed
+from ffscil.io import limits
 from ffscil.tensors import Tensors, group_of
 
 from .federation import Records

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ffscil.reporting.figures import add_legend, panels
-from ffscil.reporting.table import Block, Column, Number, Row, Table
+from ffscil.reporting.render.table import Block, Column, Number, Row, Table
 from ffscil.studies.findings import Findings, draw_series
 
 LABELS = {

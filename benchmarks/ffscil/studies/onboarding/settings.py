@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ffscil import limits
+from ffscil.io import limits
 from ffscil.settings import Clients, Count, Natural, Parts, Positive, Rounds, Section, Steps, Weight, Width
 
 

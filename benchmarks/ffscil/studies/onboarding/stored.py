@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ffscil.runs.record import Stored
-from ffscil.runs.stored import require_keys
+from ffscil.protocol.history import Stored
+from ffscil.runs.record import require_keys
 from ffscil.studies.record import StudyRecord
 
 from .bundle import BUNDLE_FILE, read_bundle

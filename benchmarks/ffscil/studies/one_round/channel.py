@@ -30,6 +30,3 @@ def dequantised(packed: Tensor, scale: Tensor, bits: int, length: int) -> Tensor
     top = 2**bits - 1
     levels = ((packed[:, None] >> _shifts(bits)) & top).flatten()[:length]
     return (levels / top * 2 - 1) * scale
-
-
-privatised, restored = clipped_and_noised, dequantised  # their former names

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ffscil.backbones.text import embed_texts
-from ffscil.console import say
 from ffscil.errors import UserError
-from ffscil.folders import data_dir
-from ffscil.hashing import hash_json
+from ffscil.io.console import say
+from ffscil.io.files import hash_json
+from ffscil.io.paths import data_dir
 from ffscil.randomness import stream
 from ffscil.studies.image_features import ImageFeatures
 from ffscil.studies.study import Setup, Source

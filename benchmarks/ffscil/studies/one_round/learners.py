@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from ffscil.maths.averaging import mean_of_vectors
-from ffscil.maths.schedules import cosine
+from ffscil.maths import cosine, mean_of_vectors
 from ffscil.method import Phase, Update
 from ffscil.studies.trial import rounds
 from ffscil.tensors import Tensors

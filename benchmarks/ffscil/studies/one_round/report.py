@@ -10,7 +10,7 @@ from matplotlib.ticker import NullFormatter, ScalarFormatter
 
 from ffscil.plan import describe
 from ffscil.reporting.figures import add_legend, panels
-from ffscil.reporting.table import Block, Column, Number, Row, Table
+from ffscil.reporting.render.table import Block, Column, Number, Row, Table
 from ffscil.studies.findings import Findings, draw_series
 from ffscil.studies.record import StudyRecord
 from ffscil.studies.study import Changes

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ffscil.runs.record import Stored, Tally
+from ffscil.protocol.history import Stored, Tally
 from ffscil.studies.record import StudyRecord
 
 from .scoring import BINS

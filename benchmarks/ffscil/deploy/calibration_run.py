@@ -1,0 +1,168 @@
+"""The calibration that a run on a user's own images stores beside its record."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ffscil.deploy.calibration import (
+    CALIBRATION_FILE,
+    FORMAT_VERSION,
+    OWN_DATA,
+    Calibration,
+    Evaluation,
+    StoredCalibration,
+    is_private,
+)
+from ffscil.deploy.calibration_fitting import MOST_IMAGES, Labelled, Scorer, calibrated, first_of_each_class, joined
+from ffscil.deploy.confidence import calibration_error, probabilities
+from ffscil.devices import Compute
+from ffscil.errors import UserError
+from ffscil.federation.checkpoint import Checkpoint
+from ffscil.images.dataset import Dataset, ImageSource
+from ffscil.io.console import say
+from ffscil.io.files import write_atomic
+from ffscil.method import LocalData, Method
+from ffscil.protocol.history import History
+from ffscil.protocol.partition import Partition
+from ffscil.protocol.scenario import shuffled_rows
+from ffscil.runs.record import read_record
+from ffscil.runs.runner import Run
+from ffscil.tensors import Tensors
+
+# With many classes, each gives fewer images, so that calibrating stays quick.
+TRAINING_BUDGET, TEST_BUDGET = 2000, 1000
+LEAST_IMAGES = 10
+ENOUGH_UNUSED = 10  # a class with this many images that the run did not use is scored on those alone
+MOST_SCORED = 20  # of a class, so that no class outweighs the others
+
+
+def add_calibration(run: Run) -> None:
+    """Calibrate a finished run on a user's own images, unless it has a calibration already or is private."""
+    plan = run.plan
+    if plan.dataset not in OWN_DATA or is_private(plan.flat) or (run.directory / CALIBRATION_FILE).exists():
+        return
+    try:
+        checkpoint = Checkpoint(run.checkpoint_dir, run.compute.device)
+        if checkpoint.exists:
+            method, partition = run.assemble()
+            if method.backbone.weights_hash != read_record(run.directory).weights_hash:
+                raise UserError("The backbone's weights differ from those of the run.")
+            _store_calibration(
+                run.directory, plan.title, method, checkpoint.state(), partition, run.dataset, run.compute
+            )
+    except UserError as error:
+        say(f"Warning: {plan.title} has no calibration for `predict --top` and `--unknown`: {error}")
+
+
+def execute_and_calibrate(run: Run, wait: bool = True, observe: Callable[[History], None] = lambda _: None) -> Path:
+    """Make the run as a user gets it, and return its directory. Trials and checks need no calibration."""
+    directory = run.execute(wait, observe)
+    add_calibration(run)
+    return directory
+
+
+def _store_calibration(
+    run_dir: Path, title: str, method: Method, state: Tensors, partition: Partition, dataset: Dataset, compute: Compute
+) -> None:
+    """A failure is only a warning: the run's figures do not need a calibration, and a later command tries again."""
+    try:
+        calibration = RunCalibrator(method, state, partition, dataset, compute).calibration()
+        if calibration is None:
+            say(f"{title}: no calibration for `predict --unknown`, since no class has two different training images")
+            return
+        stored = StoredCalibration(format_version=FORMAT_VERSION, calibration=calibration)
+        write_atomic(run_dir / CALIBRATION_FILE, stored.model_dump_json() + "\n")
+    except Exception as error:  # such as a full disk, or a fault in a plug-in's optional step
+        say(f"Warning: {title} has no calibration for `predict --top` and `--unknown`: {error}")
+        return
+    say(f"{title}: {' '.join(calibration.summary())}")
+
+
+@dataclass(frozen=True)
+class RunCalibrator:
+    method: Method
+    state: Tensors
+    partition: Partition
+    dataset: Dataset
+    compute: Compute
+
+    def calibration(self) -> Calibration | None:
+        used = self._used_rows()
+        scorer = Scorer(self.method, self.compute, [label for label, rows in enumerate(used) if not len(rows)])
+        most = int(np.clip(TRAINING_BUDGET // len(used), LEAST_IMAGES, MOST_IMAGES))
+        unused = [self._unused_rows(label, rows, most) if len(rows) else rows for label, rows in enumerate(used)]
+        images = self.partition.scenario.train_images
+
+        every = self._data(images, [np.concatenate(rows)[:most] for rows in zip(used, unused, strict=True)])
+        features = scorer.features(every)
+        unused = [rows[:MOST_SCORED] for rows in unused]
+        needed = [
+            rows[: MOST_SCORED - len(spare)] if len(spare) < ENOUGH_UNUSED else rows[:0]
+            for rows, spare in zip(used, unused, strict=True)
+        ]
+        counts = np.array([len(rows) for rows in used])
+        left_out = scorer.left_out_scores(self.state, self._data(images, needed), counts)
+        scores = joined([scorer.scores(self.state, self._data(images, unused)), left_out])
+
+        calibration = calibrated(features, scores)
+        if calibration is None:
+            return None
+        trained_on = 0 if self.method.defines("without_images") else len(left_out.labels)
+        evaluation = self._evaluation(scorer, calibration, features, scores)
+        return calibration.model_copy(update={"trained_on": trained_on, "evaluation": evaluation})
+
+    def _used_rows(self) -> list[np.ndarray]:
+        """By class, the training images that some drawn client held, in the scenario's shuffled order."""
+        scenario, held = self.partition.scenario, set[int]()
+        for task in scenario.shape.tasks:
+            for client, classes in self.partition.task_holdings(task).items():
+                held.update(self.partition.holding(task, 0, client, list(classes)).rows.tolist())
+        distinct = (dict.fromkeys(rows.tolist()) for rows in scenario.train_rows)  # clients' own shots may overlap
+        return [np.array([row for row in rows if row in held], dtype=int) for rows in distinct]
+
+    def _unused_rows(self, label: int, used: np.ndarray, most: int) -> np.ndarray:
+        """Further training images of the class, such as those beyond the shots. They are new to every method."""
+        dataset, images = self.dataset, self.dataset.train.images
+        rows = shuffled_rows(dataset.train, dataset.class_names.index(self.method.shape.class_names[label]), "train")
+        original = np.arange(len(dataset.train.labels)) if dataset.originals is None else dataset.originals
+        rows = rows[~np.isin(original[rows], original[used])][:most]
+        return rows[~np.isin(rows, list(images.unreadable(rows)))]  # the run itself never opened them
+
+    def _data(self, images: ImageSource, rows_by_class: Sequence[np.ndarray]) -> LocalData:
+        labels = np.repeat(np.arange(len(rows_by_class)), [len(rows) for rows in rows_by_class])
+        return LocalData.from_rows(
+            0, torch.from_numpy(labels).to(self.compute.device), images, np.concatenate(rows_by_class)
+        )
+
+    def _evaluation(self, scorer: Scorer, calibration: Calibration, features: Labelled, scores: Labelled) -> Evaluation:
+        scenario, base = self.partition.scenario, self.method.shape.tasks[0]
+        test = self._data(scenario.test_images, scenario.test_rows)
+        test = first_of_each_class(test, int(np.clip(TEST_BUDGET // calibration.class_count, 5, 100)))
+        test_scores, test_features = scorer.scores(self.state, test), scorer.features(test)
+        is_known = ~np.isin(test_scores.labels, scorer.never_held)
+        known = test_scores.where(is_known)
+
+        roc_auc = unlearned_rejected = None
+        if after_base := calibrated(features.where(features.labels < base.stop), scores):
+            is_learned = is_known & (test_features.labels < base.stop)
+            likeness = after_base.likeness(test_features.values)
+            roc_auc = area_under_roc(likeness[is_learned], likeness[~is_learned])
+            unlearned_rejected = float((likeness[~is_learned] < after_base.threshold()).mean())
+        return Evaluation(
+            images=len(known.labels),
+            calibration_error=calibration_error(calibration.confidences(known.values), known.labels),
+            uncalibrated_error=calibration_error(probabilities(known.values, 1), known.labels),
+            known_rejected=float(calibration.is_unknown(test_features.values[is_known]).mean()),
+            roc_auc=roc_auc,
+            unlearned_rejected=unlearned_rejected,
+        )
+
+
+def area_under_roc(known: np.ndarray, others: np.ndarray) -> float:
+    """The chance that a known image has a higher likeness than another one. Ties count half."""
+    others = np.sort(others)
+    below = (np.searchsorted(others, known, "left") + np.searchsorted(others, known, "right")) / 2
+    return float(below.mean() / len(others))

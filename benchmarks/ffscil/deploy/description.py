@@ -1,0 +1,63 @@
+"""All that a trained model is, apart from its tensors. It holds no path and no host name."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from ffscil.errors import UserError
+from ffscil.images.decoding import PixelRange
+from ffscil.registry import MethodEntry, find_method, method_names
+from ffscil.tasks import Shape
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Origin(Part):
+    """The run that the model comes from, for its card."""
+
+    run: str
+    dataset: str
+    profile: str
+    classes: int  # those after this many were taught later
+    accuracy: float  # strict, in percent, on the run's test images after its last task
+    test_images: int
+    notes: list[str]
+
+
+class Lesson(Part):
+    """One use of `ffscil learn`."""
+
+    images: dict[str, int]  # by class name
+
+
+class Description(Part):
+    method: str
+    method_version: int
+    plugin_source: str  # a hash of a plug-in's code; empty for a built-in method
+    settings: dict[str, Any]  # the run's, under dotted keys, as its record holds them
+    precision: Literal["auto", "fp32", "bf16"]
+    shape: Shape
+    never_held: list[int]  # classes that no client held, which are never the answer
+    pixel_range: PixelRange | None  # None: each type's default
+    origin: Origin
+    lessons: list[Lesson] = []
+
+    @model_validator(mode="after")
+    def _classes_agree(self) -> Self:
+        stops = [task.stop for task in self.shape.tasks]
+        if not stops or stops[-1] != self.shape.class_count:
+            raise ValueError("its tasks do not match its classes")
+        if not all(0 <= label < self.shape.class_count for label in self.never_held):
+            raise ValueError("never_held names a class that it does not have")
+        return self
+
+
+def method_of(name: str, plugin_source: str) -> MethodEntry:
+    """A model holds no code, so its method must be present."""
+    if name in method_names():
+        return find_method(name)
+    if plugin_source:
+        raise UserError(f"This model's method '{name}' is a plug-in. Install it, or name its file with --plugin.")
+    raise UserError(f"Unknown method '{name}'. Name its file with --plugin, or upgrade ffscil if it is built in.")

@@ -1,0 +1,111 @@
+"""The model in a finished run's folder."""
+
+import json
+from pathlib import Path
+
+from ffscil.backbones.loading import read_backbone
+from ffscil.backbones.sources import PRETRAINED, RANDOM
+from ffscil.deploy.calibration import CALIBRATION_FILE, Calibration, read_calibration
+from ffscil.deploy.description import Description, Origin, method_of
+from ffscil.deploy.model import Model
+from ffscil.devices import choose_compute, processor_name
+from ffscil.errors import UserError
+from ffscil.federation.checkpoint import Checkpoint
+from ffscil.images.decoding import PROVENANCE_KEY, PixelRange, parse_range
+from ffscil.io.console import say
+from ffscil.protocol.metrics import STRICT
+from ffscil.runs.identity import CHECKPOINT_DIR
+from ffscil.runs.record import Record, read_record
+from ffscil.runs.reference import Weights
+from ffscil.runs.runner import LOCAL_PATHS_FILE
+from ffscil.settings import RunSettings, nest, validated
+
+
+def read_run(run_dir: Path, device: str) -> Model:
+    record = read_record(run_dir)
+    local = run_dir / LOCAL_PATHS_FILE
+    try:
+        local_paths = json.loads(local.read_bytes()) if local.exists() else {}
+        nested = nest(record.settings | local_paths)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{local} is damaged. It must map each weights setting to its file, as JSON.") from error
+    kind = method_of(record.method, record.plugin_source).info.backbone
+    nested.pop("method", None)
+    settings = validated(RunSettings, nested)
+    compute = choose_compute(device, settings.precision, settings.tf32)
+
+    checkpoint = Checkpoint(run_dir / CHECKPOINT_DIR, compute.device)
+    if checkpoint.manifest.task != len(record.shape.tasks):
+        raise UserError(f"{run_dir} has a record but no final checkpoint. Repeat the run in another --results folder.")
+    description = Description(
+        method=record.method,
+        method_version=record.method_version,
+        plugin_source=record.plugin_source,
+        settings=record.settings,
+        precision=settings.precision,
+        shape=record.shape,
+        never_held=record.never_held,
+        pixel_range=_trained_range(record, run_dir),
+        origin=_origin(record),
+    )
+    backbone = read_backbone(kind, settings.backbone, record.shape.image_side)
+    model = Model(description, checkpoint.state(), backbone, compute, _calibration(record, run_dir), local_paths)
+    _check_weights(model, record)
+    return model
+
+
+def _check_weights(model: Model, record: Record) -> None:
+    """Processors round a ViT's resampled positions and its random weights differently, which is no other network."""
+    backbone, blueprint = model.backbone, model.saved_backbone.blueprint
+    if Weights(backbone.weights_hash, getattr(backbone, "checkpoint_hash", "")).are_those_of(record):
+        return
+    if blueprint.kind == "vit":
+        settings = blueprint.settings  # in these, a file's name ends in @ and the hash of its content
+        is_from_file = settings.weights not in (PRETRAINED, RANDOM) or "backbone.name" in model.local_paths
+        is_same_source = all(
+            record.settings[f"backbone.{key}"] == getattr(settings, key) for key in ("name", "weights")
+        )
+        has_sure_hash = bool(Weights.of(record).checkpoint_hash) and settings.weights != RANDOM
+        if is_same_source and not has_sure_hash and record.provenance["processor"] != processor_name():
+            if not is_from_file:
+                say(
+                    f"Warning: this run was made on another processor, and its record cannot confirm here that "
+                    f"{record.backbone} still has the same weights. To be sure, pack the run on its own machine."
+                )
+            return
+    raise UserError(f"The weights of {record.backbone} differ from those of this run. Restore them, or train again.")
+
+
+def _calibration(record: Record, run_dir: Path) -> Calibration | None:
+    """Plain prediction does not need it, so a damaged one costs only what it serves."""
+    try:
+        calibration = read_calibration(run_dir)
+        if calibration and calibration.class_count != record.shape.class_count:
+            raise UserError(
+                f"{run_dir / CALIBRATION_FILE} is of other classes. Delete it and repeat the run's command."
+            )
+    except UserError as error:
+        say(f"Warning: going on without the calibration. {error}")
+        return None
+    return calibration
+
+
+def _trained_range(record: Record, run_dir: Path) -> PixelRange | None:
+    """None where the run stored none, so that it predicts with the default ranges on which it trained."""
+    stored = record.provenance.get(PROVENANCE_KEY)
+    try:
+        return None if stored is None else parse_range(str(stored))
+    except UserError as error:
+        raise UserError(f"The record in {run_dir} has a damaged {PROVENANCE_KEY}. Repeat the run.") from error
+
+
+def _origin(record: Record) -> Origin:
+    return Origin(
+        run=record.run,
+        dataset=record.dataset,
+        profile=record.profile,
+        classes=record.shape.class_count,
+        accuracy=record.row(STRICT)[-1],
+        test_images=sum(record.sessions[-1].total),
+        notes=[*record.data_notes, *record.notes],
+    )

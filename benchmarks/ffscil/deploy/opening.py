@@ -1,0 +1,53 @@
+"""From a folder to its model, whether it is a run's or a packed one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ffscil.errors import UserError
+from ffscil.io.console import say
+from ffscil.registry import find_method, load_plugins
+from ffscil.runs.record import RECORD_FILE, read_record
+
+if TYPE_CHECKING:
+    from ffscil.deploy.model import Model
+
+PACK_FILES = ("model.json", "state.safetensors", "backbone.safetensors")
+
+
+def is_packed(folder: Path) -> bool:
+    """False for a run, and an error for anything else. It needs no torch, so a mistyped path is refused at once."""
+    if (folder / RECORD_FILE).is_file():
+        read_record(folder)
+        return False
+    if any((folder / name).is_file() for name in PACK_FILES):
+        return True
+    raise UserError(
+        f"{folder} has no {RECORD_FILE} and no model.json. Name the directory of a finished run, which `run` prints, "
+        "or a folder that `pack` or `learn` wrote."
+    )
+
+
+def load_model(path: str | Path, *, device: str = "auto", plugins: Iterable[str | Path] = ()) -> Model:
+    """The model of a finished run, or a packed model. A plug-in's method needs its file in `plugins`."""
+    folder = Path(os.path.expanduser(path))
+    packed = is_packed(folder)
+    load_plugins(plugins)
+    if packed:
+        from ffscil.deploy.pack import read_pack
+
+        model = read_pack(folder, device)
+    else:
+        from ffscil.deploy.from_run import read_run
+
+        model = read_run(folder, device)
+    name, trained_with = model.description.method, model.description.plugin_source
+    if trained_with and trained_with != find_method(name).info.source_hash:
+        say(
+            f"Warning: the plug-in '{name}' has been edited since this run. These answers come from its "
+            "present code and the run's old state. Restore the plug-in, or train again."
+        )
+    return model

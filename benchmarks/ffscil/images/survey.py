@@ -1,0 +1,101 @@
+"""One look at every file of a data set: which are copies of each other, and which values they hold."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from tqdm import tqdm
+
+from ffscil.errors import UserError
+from ffscil.images.decoding import PixelRange, default_range, image_range
+from ffscil.images.formats import as_rgb, deep_image, has_more_frames, opened, upright
+
+DRAFT_SIDE = 96  # a JPEG decodes several times faster if it may come out as small as this
+THREADS = 4
+CHUNK = 64
+FLAT_LEVELS = 20  # an image that spans fewer of the 255 is nearly flat; 12 bits taken for 16 span 16
+
+
+class Summary(NamedTuple):
+    key: str = ""  # the same for the same pixels; empty if the file cannot be read
+    area: int = 0
+    low: float = 0
+    high: float = 0
+    default_high: float = 0  # the top of its type's default range, and 0 for an image of bytes
+    has_more_frames: bool = False
+    is_beyond_pillow: bool = False
+    is_draft: bool = False
+
+    @property
+    def is_deep(self) -> bool:
+        return self.default_high > 0
+
+    def is_flat(self, pixel_range: PixelRange | None) -> bool:
+        scale = PixelRange(0, 255)
+        if self.is_deep:
+            scale = pixel_range or PixelRange(0, self.default_high)
+        return (min(self.high, scale.high) - max(self.low, scale.low)) / scale.width * 255 < FLAT_LEVELS
+
+
+def _summary(path: str, may_draft: bool) -> Summary:
+    with opened(path) as file:
+        if deep := deep_image(path, file):
+            height, width, _ = deep.values.shape
+            key = xxhash.xxh3_128(f"deep {width}".encode())
+            for row in deep.values:  # as one type, so that the file's format makes no difference
+                key.update(row.astype(float).tobytes())
+            low, high = image_range(deep) or (np.nan, np.nan)
+            top = default_range(deep.values.dtype).high
+            return Summary(key.hexdigest(), width * height, low, high, top, deep.has_more_frames, deep.is_beyond_pillow)
+        assert file is not None
+        area, is_animated = file.width * file.height, has_more_frames(file)
+        if may_draft:
+            file.draft(None, (DRAFT_SIDE, DRAFT_SIDE))
+        image = as_rgb(upright(file))
+    pixels = np.asarray(image)
+    digest = xxhash.xxh3_128_hexdigest(pixels.data, seed=image.width)
+    is_draft = image.width * image.height < area
+    return Summary(digest, area, int(pixels.min()), int(pixels.max()), has_more_frames=is_animated, is_draft=is_draft)
+
+
+def _summaries(paths: Sequence[str], may_draft: bool) -> list[Summary]:
+    found = []
+    for path in paths:
+        try:
+            found.append(_summary(path, may_draft))
+        except (ImportError, MemoryError) as error:  # no fault of the file's, so it must not be remembered as one
+            raise UserError(f"Cannot read {path} here ({error!r}). Save it smaller, or in another format.") from error
+        except Exception:  # a run that needs this file names it, with the cause
+            found.append(Summary())
+    return found
+
+
+def _in_threads(work: Callable[[Sequence[str]], list[Summary]], paths: Sequence[str]) -> list[Summary]:
+    found: list[Summary] = []
+    chunks = [paths[start : start + CHUNK] for start in range(0, len(paths), CHUNK)]
+    with (
+        warnings.catch_warnings(action="ignore"),
+        ThreadPoolExecutor(min(THREADS, os.cpu_count() or 1)) as pool,
+        tqdm(desc="Looking at each image, once", total=len(paths), delay=5, leave=False, mininterval=2) as bar,
+    ):
+        for summaries in pool.map(work, chunks):
+            found += summaries
+            bar.update(len(summaries))
+    return found
+
+
+def survey(paths: Sequence[str]) -> list[Summary]:
+    found = _in_threads(partial(_summaries, may_draft=True), paths)
+    # A draft settles that a JPEG has no copy, unless another draft equals it or another format has its size.
+    keys, exact_areas = Counter(one.key for one in found), {one.area for one in found if not one.is_draft}
+    unsure = [row for row, one in enumerate(found) if one.is_draft and (keys[one.key] > 1 or one.area in exact_areas)]
+    exact = _in_threads(partial(_summaries, may_draft=False), [paths[row] for row in unsure])
+    for row, summary in zip(unsure, exact, strict=True):
+        found[row] = summary
+    return found

@@ -1,0 +1,1 @@
+"""Paths, files, tables and locks."""

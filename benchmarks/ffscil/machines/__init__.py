@@ -1,1 +1,0 @@
-"""Getting a machine ready for runs: `ffscil fetch` and `ffscil doctor`."""

@@ -1,1 +1,0 @@
-"""Mathematics that the harness, the methods and the studies share."""

@@ -1,0 +1,163 @@
+"""The files that a plug-in is made of, running them, and showing their author where an error arose."""
+
+import ast
+import hashlib
+import importlib
+import importlib.util
+import linecache
+import site
+import sys
+import sysconfig
+import traceback
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from ffscil.errors import UserError
+from ffscil.io.files import hash_json
+
+
+@dataclass(frozen=True)
+class Source:
+    main: Path
+    folder: Path  # the one that its imports start from
+    files: dict[Path, bytes]  # as they were when it was loaded
+
+    @property
+    def hash(self) -> str:
+        """The same in any folder, under any name of the main file, and with either kind of line ending."""
+        names = {path: "" if path == self.main else path.relative_to(self.folder).as_posix() for path in self.files}
+        contents = {path: content.replace(b"\r\n", b"\n") for path, content in self.files.items()}
+        return hash_json({names[path]: hashlib.sha256(contents[path]).hexdigest() for path in self.files})
+
+
+def is_installed(path: Path) -> bool:
+    """Whether the path is in Python's own library or among the installed packages."""
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return any(path.is_relative_to(Path(folder).resolve()) for folder in folders)
+
+
+def read_source(main: Path, folder: Path) -> Source:
+    """The file, the user's modules that it imports directly or not, and their TOML files.
+
+    Imports are read from the text, so those inside a function count before the function has run.
+    """
+    files: dict[Path, bytes] = {}
+    waiting = [main]
+    while waiting:
+        path = waiting.pop()
+        if path in files or not path.is_file():
+            continue
+        files[path] = path.read_bytes()
+        if path.suffix == ".py":
+            waiting += [path.with_suffix(".toml"), *_named_files(path, files[path], folder)]
+    return Source(main, folder, files)
+
+
+def _named_files(path: Path, content: bytes, folder: Path) -> Iterator[Path]:
+    """The files that this module's text may refer to. Most of them do not exist."""
+    try:
+        nodes = list(ast.walk(ast.parse(content)))
+    except (SyntaxError, ValueError):  # importing it gives the user a better message
+        return
+    package = path.relative_to(folder).parts[:-1]
+    for node in nodes:
+        for module in _imported(node, package):
+            yield from _module_files(module, path, folder)
+        text = node.value if isinstance(node, ast.Constant) else None
+        if isinstance(text, str) and text.endswith(".toml"):
+            yield from (file for file in path.parent.glob("*.toml") if file.name == text)
+
+
+def _imported(node: ast.AST, package: tuple[str, ...]) -> list[list[str]]:
+    """The full names, in parts, of what a statement imports."""
+    if isinstance(node, ast.Import):
+        return [alias.name.split(".") for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        start = package[: len(package) - node.level + 1] if node.level else ()
+        module = node.module.split(".") if node.module else []
+        return [[*start, *module, alias.name] for alias in node.names]
+    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+        return [str(name.value).split(".") for name in node.args[:1] if isinstance(name, ast.Constant)]
+    return []
+
+
+def _module_files(module: list[str], importer: Path, folder: Path) -> Iterator[Path]:
+    if module[0] == "ffscil" or not module[0].isidentifier():
+        return
+    if is_installed(folder):  # its neighbours there are other people's libraries
+        roots = [folder] if module[0] == importer.relative_to(folder).parts[0] else []
+    else:  # a plug-in may have put a folder of its own on the path
+        searched = [Path(entry).resolve() for entry in sys.path if entry]
+        roots = [folder, *(root for root in searched if root.is_relative_to(folder) and not is_installed(root))]
+    for root in roots:
+        for depth in range(1, len(module) + 1):
+            yield root.joinpath(*module[:depth], "__init__.py")
+            yield root.joinpath(*module[: depth - 1], f"{module[depth - 1]}.py")
+
+
+MOST_FRAMES = 6
+
+_folders: list[str] = []  # those that were added to sys.path
+
+
+def run_plugin(path: Path) -> tuple[ModuleType, Source]:
+    """The file as a module. It may import the modules beside it, as a script may."""
+    if not path.is_file() or path.suffix != ".py":
+        raise UserError(f"The plug-in {path} is not a Python file. Give --plugin the path of a .py file.")
+    source = read_source(path, path.parent)
+    _search_in(path.parent)
+    _forget_imports(source)
+    name = f"ffscil_plugin_{hash_json(str(path))}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    try:
+        # From the very bytes that are hashed, and never from cached bytecode.
+        exec(compile(source.files[path], str(path), "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        shown = user_traceback(error, read_source(path, path.parent).files) or f"\n{error!r}"
+        raise UserError(f"The plug-in {path} does not load. Correct it and try again:{shown}") from error
+    # Again, since it may have added a folder of modules to sys.path.
+    return module, Source(path, path.parent, read_source(path, path.parent).files | source.files)
+
+
+def _search_in(folder: Path) -> None:
+    """After the installed packages, which a user's file must not hide, and before other plug-ins' folders."""
+    if str(folder) in _folders:
+        _folders.remove(str(folder))
+    elif str(folder) in sys.path:
+        return
+    _folders.insert(0, str(folder))
+    sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), *_folders]
+
+
+def _forget_imports(source: Source) -> None:
+    """Or it would get its modules as they were before an edit, or another plug-in's of the same names."""
+    helpers = [path for path in source.files if path.suffix == ".py" and path != source.main]
+    packages = {path.relative_to(source.folder).parts[0].removesuffix(".py") for path in helpers}
+    for name, module in list(sys.modules.items()):
+        package = name.partition(".")[0]
+        if package in packages or name in (path.stem for path in helpers):
+            places = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", [])]
+            homes = [Path(folder, package) for folder in (str(source.folder), *_folders)]
+            is_own = any(
+                Path(place).with_suffix("").is_relative_to(home) for place in places if place for home in homes
+            )
+            if is_own or Path(places[0]) in helpers:
+                del sys.modules[name]
+    for path in helpers:
+        with suppress(OSError):  # Python takes bytecode for current if an edit kept the file's size and second
+            Path(importlib.util.cache_from_source(str(path))).unlink()
+    importlib.invalidate_caches()
+    linecache.checkcache()
+
+
+def user_traceback(error: BaseException, files: Collection[Path]) -> str:
+    """The error under the lines of these files that led to it, to follow a colon. Nothing if there are none."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).resolve() in files]
+    if not frames and not (isinstance(error, SyntaxError) and Path(error.filename or "") in files):
+        return ""
+    lines = [*traceback.format_list(frames[-MOST_FRAMES:]), *traceback.format_exception_only(error)]
+    return "\n" + "".join(lines).rstrip()

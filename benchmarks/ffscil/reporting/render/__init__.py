@@ -1,0 +1,1 @@
+"""Tables and reports in each file format."""

@@ -1,0 +1,154 @@
+"""The table of the papers on federated class-incremental learning (FCIL), with the figures that they print."""
+
+import csv
+from dataclasses import dataclass
+from functools import cache
+
+from ffscil.io.paths import package_dir
+from ffscil.plan import RunPlan
+from ffscil.protocol import metrics
+from ffscil.registry import find_profile
+from ffscil.reporting.collect import Entry, records_in
+from ffscil.reporting.render.table import Block, Column, Number, Row, Table
+from ffscil.reporting.tables.accuracy import (
+    View,
+    average_cell,
+    backbone_names,
+    entry_name,
+    session_cells,
+    variant_headings,
+)
+from ffscil.reporting.tables.breakdowns import has_real_sites
+from ffscil.reporting.tables.costs import measured, total_bytes
+from ffscil.settings import FederationSettings
+
+DATASET = "cifar100"
+SOURCES = {
+    "TARGET": "Table 2 of TARGET's paper (ICCV 2023), the mean of three runs on a ResNet-18 from scratch. Its "
+    "fine-tuning stands beside Fed-Avg, and its number of clients is taken from its code",
+    "MultiFCL": "Tables 1 and 2 of the MultiFCL paper, which is not the method's own",
+    "LoRM": "LoRM's paper, as a reader quotes it at github.com/aimagelab/fed-mammoth/issues/2",
+}
+
+
+@dataclass(frozen=True)
+class PublishedFinal:
+    method: str
+    tasks: int
+    clients: int
+    partition: str
+    accuracy: float
+    source: str
+
+
+@cache
+def published_finals() -> list[PublishedFinal]:
+    with (package_dir("ffscil.experiments") / "published-fcil.csv").open(newline="", encoding="utf-8") as file:
+        return [
+            PublishedFinal(
+                method=row["method"],
+                tasks=int(row["tasks"]),
+                clients=int(row["clients"]),
+                partition=row["partition"],
+                accuracy=float(row["accuracy"]),
+                source=row["source"],
+            )
+            for row in csv.DictReader(file)
+        ]
+
+
+def _partition(federation: FederationSettings) -> str:
+    """As the published rows name it. Empty for one that no paper uses."""
+    rule = federation.base_images
+    if rule != federation.few_shot_images:
+        return ""
+    if rule == "quantity":
+        return f"quantity {federation.client_classes}"
+    if federation.class_share < 1:
+        return ""
+    return f"dirichlet {federation.alpha:g}" if rule == "dirichlet" else rule
+
+
+def counterpart(plan: RunPlan) -> PublishedFinal | None:
+    """The figure for the same method, tasks, clients and partition, on CIFAR-100 or a profile's stand-in for it."""
+    settings, profile = plan.settings, find_profile(plan.profile)
+    is_stand_in = profile.stand_in and plan.dataset == profile.dataset
+    if settings.shots != "all" or settings.split.few_shot_tasks or not (plan.dataset == DATASET or is_stand_in):
+        return None
+    wanted = (plan.method.name, settings.split.tasks, settings.federation.clients, _partition(settings.federation))
+    return next(
+        (row for row in published_finals() if (row.method, row.tasks, row.clients, row.partition) == wanted), None
+    )
+
+
+MEASURED = [
+    Column("Final", ("Measured",), 1),
+    Column("Incremental", ("Measured",), 1),
+    Column("Forgetting", ("Measured",), -1),
+    Column("Traffic (MB)", ("Measured",), -1),
+]
+PUBLISHED = [Column("Final", ("Published",)), Column("Source", ("Published",))]
+DEFINITIONS = [
+    "Final is the final accuracy: the percentage of right answers on the test images of all classes, after the last "
+    "task.",
+    "Incremental is the average incremental accuracy: the mean, over all tasks, of the accuracy on the classes seen so "
+    "far. It is usually higher than Final, so never compare one with the other.",
+    "Forgetting is the mean, over all tasks but the last, of a task's best accuracy in any session minus its final "
+    "accuracy. A method that learns little also forgets little, so read it beside Final.",
+    "Traffic is all the bytes that the server and the clients sent each other in a run.",
+]
+NOT_COMPARABLE = (
+    "A published figure is for the same numbers of tasks and clients and the same kind of partition, but on the full "
+    "CIFAR-100, with its paper's own network and rounds. So it is not comparable with the measured one, and is never "
+    "bold."
+)
+REAL_SITES = "The data names its sites, and each holds its own images. So the settings that deal images did nothing."
+ONE_CLASS = (
+    "Some tasks have a single class, where a softmax over the task's classes teaches nothing. So this table is unfair "
+    "to methods with such a loss. For larger tasks, lower split.tasks."
+)
+
+
+def _measured_cells(view: View, entry: Entry) -> Row:
+    rows = view.rows(entry, "accuracy")
+    return [
+        session_cells(rows, max(map(len, rows.values()), default=1))[-1],
+        average_cell(rows),
+        measured(entry, lambda record: metrics.forgetting(record.task_matrix(view.protocol))),
+        measured(entry, lambda record: total_bytes(record) / 1e6),
+    ]
+
+
+def _published_cells(entry: Entry) -> Row:
+    printed = counterpart(entry.plan)
+    return [Number([printed.accuracy]), printed.source] if printed else [Number(), ""]
+
+
+def fcil_table(view: View) -> Table:
+    """A block for each variant. The published columns are there only if some row has a figure for them."""
+    sources = dict.fromkeys(printed.source for entry in view.entries if (printed := counterpart(entry.plan)))
+
+    def row(entry: Entry) -> Row:
+        cells = [entry_name(entry, view), *_measured_cells(view, entry)]
+        return [*cells, *_published_cells(entry)] if sources else cells
+
+    groups = view.rival_groups()
+    blocks = [
+        Block(
+            [row(entry) for entry in group],
+            ", ".join(variant_headings(group)) if len(groups) > 1 else "",
+            checks=view.checks(group),
+            backbones=backbone_names(group) if view.output.by_backbone else (),
+            seeds=view.seeds(group),
+        )
+        for group in groups
+    ]
+    columns, notes = [Column("Method"), *MEASURED], [*DEFINITIONS]
+    if sources:
+        columns += PUBLISHED
+        notes += [NOT_COMPARABLE, *(f"Source {name}: {SOURCES[name]}." for name in sources)]
+    if any(task.ways == 1 for record in records_in(view.entries) for task in record.shape.tasks):
+        notes.append(ONE_CLASS)
+    if any(map(has_real_sites, records_in(view.entries))):
+        notes.append(REAL_SITES)
+    return Table(columns, blocks, notes)

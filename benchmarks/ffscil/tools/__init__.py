@@ -1,0 +1,1 @@
+"""The commands that prepare, check and time a machine."""

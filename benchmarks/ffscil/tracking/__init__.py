@@ -1,0 +1,1 @@
+"""Mirroring runs and reports to wandb."""

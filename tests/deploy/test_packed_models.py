@@ -1,0 +1,235 @@
+"""`ffscil pack`, the packed format, and its ONNX form."""
+
+import csv
+import errno
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import ffscil
+import toy
+from ffscil.backbones import loading
+from ffscil.backbones.blueprints import Blueprint, SavedBackbone
+from ffscil.cli import packing
+from ffscil.deploy import pack
+from ffscil.deploy.description import Lesson
+from ffscil.deploy.predict_onnx import OnnxModel
+from ffscil.io.files import hash_json
+from ffscil.registry import built_in_methods, find_method
+from ffscil.settings import BackboneSettings
+from ffscil.tasks import Shape
+from paths import ROOT, TESTS
+from released import networks  # noqa: F401 (the import registers the networks)
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+FIXTURE = TESTS / "packed" / "format-1"
+RELEASED = TESTS / "released" / "stored"
+RELEASED_WEIGHTS = {"backbone.weights": "vit.safetensors", "backbone.cnn_weights": "cnn.safetensors"}
+PIXELS = np.stack([toy.picture(colour, np.random.default_rng(1)) for colour in toy.COLOURS])
+ONE_BLOCK = {"model_type": "vit", "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+ONE_BLOCK |= {"patch_size": 8, "intermediate_size": 32, "hidden_act": "relu", "layer_norm_eps": 0.01}
+
+
+def one_block_vit(folder, **changes):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(ONE_BLOCK | changes))
+    return {"backbone.name": str(folder), "backbone.size": 24}
+
+
+@pytest.fixture
+def packed(tmp_path):
+    return shutil.copytree(FIXTURE / "model", tmp_path / "model")
+
+
+def finished_run(name, lab, folder):
+    """The last release's run where it left one, which saves training."""
+    for stored in RELEASED.glob(f"finished/{name}_*"):
+        run = shutil.copytree(stored, folder / "run")
+        (run / "local-paths.json").write_text(json.dumps({k: str(RELEASED / v) for k, v in RELEASED_WEIGHTS.items()}))
+        return run
+    return lab.prepare(name, folder, **{"federation.base_rounds": 1, "federation.rounds": 1}).execute()
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_holds_no_path(folder, *more):
+    roots = [os.fsencode(root) for root in (ROOT, sys.prefix, *more)]
+    assert not [name for name, content in files_in(folder).items() if any(root in content for root in roots)]
+
+
+@pytest.mark.parametrize("name", built_in_methods())
+def test_a_moved_pack_gives_its_runs_scores_from_its_own_files_alone(lab, cli, tmp_path, monkeypatch, name):
+    run = finished_run(name, lab, tmp_path / "results")
+    original = ffscil.load_model(run)
+    assert cli("pack", run, "--out", tmp_path / "new" / "model")[:2] == (0, f"{tmp_path / 'new' / 'model'}\n")
+    shutil.rmtree(tmp_path / "results")
+    moved = (tmp_path / "new" / "model").rename(tmp_path / "moved")
+    monkeypatch.setenv("FFSCIL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("FFSCIL_FEATURE_CACHE_MB", "10")
+    for reader in ("vit_source", "read_weights", "hub_weight_files"):
+        monkeypatch.setattr(loading, reader, None)
+    model = ffscil.load_model(moved)
+    assert np.array_equal(model.scores(PIXELS), original.scores(PIXELS)) and not (tmp_path / "cache").exists()
+    assert (model.description, model.calibration) == (original.description, original.calibration)
+    assert sorted(files_in(moved)) == ["README.md", "backbone.safetensors", "model.json", "state.safetensors"]
+    assert_holds_no_path(moved, tmp_path)
+
+
+@pytest.mark.parametrize("changes", [{}, {"model_type": "dinov2_with_registers", "use_swiglu_ffn": True}])
+def test_a_network_of_the_users_own_is_built_again_from_its_blueprint(tmp_path, changes):
+    name = one_block_vit(tmp_path / "vit", **changes)["backbone.name"]
+    settings = BackboneSettings(name=name, weights="random", size=24, test_crop=0.8)
+    original, saved = (
+        loading.load_backbone("vit", settings, 32, loading.CPU),
+        loading.read_backbone("vit", settings, 32),
+    )
+    blueprint = Blueprint.model_validate_json(saved.blueprint.model_dump_json())
+    rebuilt = loading.build_backbone(SavedBackbone(blueprint, saved.tensors), loading.CPU)
+    images = torch.from_numpy(PIXELS).permute(0, 3, 1, 2)
+    assert rebuilt.signature == original.signature and torch.equal(rebuilt(images), original(images))
+
+
+def test_the_stored_pack_of_format_1_answers_as_it_did(cli, monkeypatch):
+    monkeypatch.chdir(FIXTURE)
+    code, out, err = cli("predict", "model", "images", "--top", 2, "--unknown")
+    assert code == 0, err
+    assert_same_answers(out, Path("answers.csv").read_text())
+
+
+def assert_same_answers(found, expected):
+    rows = [list(csv.DictReader(io.StringIO(text))) for text in (found, expected)]
+    assert found.partition("\n")[0] == expected.partition("\n")[0] and rows[0]
+    for now, then in zip(*rows, strict=True):
+        for column, value in then.items():
+            if column.startswith("confidence"):
+                assert float(now[column]) == pytest.approx(float(value), abs=2e-3)
+            else:
+                assert now[column] == value
+
+
+def test_a_pack_can_be_packed_again_and_loses_nothing(packed, cli, tmp_path):
+    (tmp_path / "empty").mkdir()
+    assert cli("pack", packed, "--out", tmp_path / "empty")[0] == 0
+    before, after = ffscil.load_model(packed), ffscil.load_model(tmp_path / "empty")
+    assert (after.description, after.calibration) == (before.description, before.calibration)
+    assert np.array_equal(after.scores(PIXELS), before.scores(PIXELS))
+
+
+@pytest.mark.parametrize("out", ["model", "model/README.md", ".", "model/README.md/inside"])
+def test_packing_replaces_nothing(packed, cli, tmp_path, out):
+    before = files_in(tmp_path)
+    code, _, err = cli("pack", packed, "--out", tmp_path / out)
+    assert code == 2 and "--out" in err and files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize("failing", ["state.safetensors", "model.json", "README.md"])
+def test_a_full_disk_leaves_no_part_of_a_pack(packed, cli, tmp_path, monkeypatch, failing):
+    def write(path, content, real=pack.write_atomic):
+        if path.name == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(path, content)
+
+    monkeypatch.setattr(pack, "write_atomic", write)
+    code, _, err = cli("pack", packed, "--out", tmp_path / "new")
+    assert code == 2 and "No space left" in err and list(tmp_path.iterdir()) == [packed]
+
+
+@pytest.mark.parametrize("name", ["model.json", "state.safetensors", "backbone.safetensors"])
+@pytest.mark.parametrize("damage", ["missing", "empty", "cut", "changed"])
+def test_a_damaged_file_is_named(packed, name, damage):
+    content = (packed / name).read_bytes()
+    at = content.rindex(b"backbone.safetensors") if name == "model.json" else len(content) - 1
+    changed = content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
+    (packed / name).unlink()
+    if damage != "missing":
+        (packed / name).write_bytes({"empty": b"", "cut": content[:-9], "changed": changed}[damage])
+    with pytest.raises(ffscil.UserError, match=f"is damaged: {name}"):
+        ffscil.load_model(packed)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda stored: stored.update(format_version=2), "format 2, from a newer ffscil"),
+        (lambda stored: stored["content"]["model"].update(method_version=999), "newer version of fed-calib"),
+        (lambda stored: stored["content"]["model"].update(method="later"), "upgrade ffscil"),
+        (lambda stored: stored["content"]["model"].update(method="mine", plugin_source="1"), "is a plug-in"),
+        (lambda stored: stored["content"]["backbone"]["layout"].update(later=1), "backbone.layout.later"),
+    ],
+)
+def test_a_pack_from_a_newer_or_other_ffscil_says_so(packed, change, cause):
+    stored = json.loads((packed / "model.json").read_text())
+    change(stored)
+    (packed / "model.json").write_text(json.dumps(stored | {"checksum": hash_json(stored["content"])}))
+    with pytest.raises(ffscil.UserError, match=cause):
+        ffscil.load_model(packed)
+
+
+def test_names_stay_text_in_the_card(packed, tmp_path):
+    model = ffscil.load_model(packed)
+    name, shown = "<b>a|b</b>\n# [c](d)", r"\<b\>a\|b\</b\> \# \[c\](d)"
+    shape = Shape(**vars(model.shape) | {"class_names": [name, *model.classes[1:]]})
+    changed = model.changed(model.state, model.calibration, shape=shape, lessons=[Lesson(images={name: 5})])
+    pack.write_pack(changed, tmp_path / "new")
+    card = (tmp_path / "new" / "README.md").read_text()
+    assert f"| 0 | {shown} | in the base task |" in card and f"5 of {shown}" in card and "<b>" not in card
+    assert ffscil.load_model(tmp_path / "new").classes[0] == name
+
+
+def test_onnx_without_its_packages_names_the_extra(packed, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "find_spec", lambda name: None)
+    code, _, err = cli("pack", packed, "--out", tmp_path / "new", "--onnx")
+    assert code == 2 and "ffscil[onnx]" in err and not (tmp_path / "new").exists()
+
+
+WITHOUT_TORCH = (
+    "import runpy, sys, os; sys.modules.update(torch=None, timm=None, ffscil=None, pydantic=None)\n"
+    "sys.argv.pop(0); sys.path.insert(0, os.path.dirname(sys.argv[0]))\n"
+    "runpy.run_path(sys.argv[0], run_name='__main__')"
+)
+
+
+def test_the_onnx_form_gives_the_same_answers_without_torch(lab, cli, tmp_path):
+    settings = one_block_vit(tmp_path / "vit") | {"precision": "bf16", "federation.base_rounds": 1}
+    run = replace(lab.prepare("fed-calib-lora", tmp_path, **settings), calibrates=True).execute()
+    assert cli("pack", run, "--out", tmp_path / "new", "--onnx")[0] == 0
+    moved = (tmp_path / "new").rename(tmp_path / "moved")
+    assert_holds_no_path(moved, tmp_path)
+    patch_weights = load_file(moved / "backbone.safetensors")["patch_embed.proj.weight"]
+    assert (moved / "model.onnx").read_bytes().count(patch_weights.tobytes()) == 1  # though several passes use them
+    words = [lab.data / "test", "--top", "2", "--reject", "0.5"]
+    command = [sys.executable, "-c", WITHOUT_TORCH, moved / "predict_onnx.py", *words]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "") and ",unknown," in done.stdout and ",class1," in done.stdout
+    assert_same_answers(done.stdout, cli("predict", moved, *words)[1])
+
+
+@pytest.mark.parametrize("name", ["fed-ncm-cnn", "fed-l2p"])
+def test_a_cnn_and_a_method_that_sorts_its_prompts_have_onnx_forms(lab, tmp_path, name):
+    settings = one_block_vit(tmp_path / "vit") | {"backbone.cnn_size": 24, "federation.class_share": 0.1}
+    model = ffscil.load_model(lab.prepare(name, tmp_path, **settings, **{"federation.base_rounds": 1}).execute())
+    pack.write_pack(model, tmp_path / "new", onnx=True)
+    scores = OnnxModel(tmp_path / "new" / "model.onnx").outputs(PIXELS)["scores"]
+    assert model.never_held and scores == pytest.approx(model.scores(PIXELS), abs=1e-3)
+
+
+def test_a_method_that_cannot_be_exported_is_refused_and_nothing_is_written(packed, cli, tmp_path, monkeypatch):
+    def predict(self, state, images, latest):
+        return state["head"][:, 0] * images.float().mean((1, 2, 3))[:, None] * float(images.numpy().max())
+
+    monkeypatch.setattr(find_method("fed-calib").load(), "predict", predict)
+    code, _, err = cli("pack", packed, "--out", tmp_path / "new", "--onnx")
+    assert code == 2 and "has no ONNX form" in err and "without --onnx" in err and list(tmp_path.iterdir()) == [packed]

@@ -1,0 +1,83 @@
+"""Made-up records, and reading the tables that a report makes of them."""
+
+import csv
+import io
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from ffscil import registry
+from ffscil.io.paths import with_paths_hashed
+from ffscil.protocol.history import Score, Session
+from ffscil.sweeps.experiment import Experiment, Request
+from ffscil.tasks import Task
+
+needs_tex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+TOTAL = 10_000  # test images per class, so that counts can hold any printed percentage
+
+
+def backbone_of(plan):
+    settings = plan.settings.backbone
+    return f"{settings.cnn} at 64 px" if plan.method.backbone == "cnn" else f"{settings.name} at {settings.size} px"
+
+
+@pytest.fixture
+def fake(lab):
+    """A record of a plan whose accuracy in each session is given."""
+    template = lab.trace("fed-ncm").record
+
+    def record(plan, row, released=None, **changes):
+        def session(index):
+            figures = {"strict": row, "released": released or row, "task-given": row}
+            scores = {
+                name: Score(
+                    correct=[round(100 * one[index])] * (index + 1), routed=None, novel_loss=1.0 if index else None
+                )
+                for name, one in figures.items()
+            }
+            return Session(total=[TOTAL] * (index + 1), protocols=scores, by_batch_size={})
+
+        shape = replace(
+            template.shape, class_names=["c"] * len(row), tasks=[Task(at, at, at + 1, 1) for at in range(len(row))]
+        )
+        own = {
+            "method": plan.method.name,
+            "label": plan.method.label,
+            "profile": plan.profile,
+            "dataset": plan.dataset,
+            "variant": plan.variant,
+            "backbone": backbone_of(plan),
+        }
+        measured = {
+            "settings": with_paths_hashed(plan.flat),
+            "sessions": [session(at) for at in range(len(row))],
+            "shape": shape,
+            "holdings": {0: {0: 3}},
+        }
+        return template.model_copy(update=own | measured | changes)
+
+    return record
+
+
+def request(**outputs):
+    experiment = Experiment.model_validate({"outputs": [{"name": "t", "kind": "sessions"} | outputs]})
+    return Request("mine.toml", experiment, "laptop")
+
+
+def plan(method, seed=0, **overrides):
+    asked = replace(request(), overrides=overrides)
+    return asked.plan(asked.variants()[0], registry.find_method(method).info, seed)
+
+
+def rows_of(document, name="t_strict.csv"):
+    content = next(item.files[name] for item in document.items if name in item.files)
+    return {row["Method"]: row for row in csv.DictReader(io.StringIO(content.decode()))}
+
+
+def notes_of(document):
+    return "\n".join(document.items[0].content.notes)
+
+
+def checks_of(document, name="t_strict.csv"):
+    return {method: row["Check"] for method, row in rows_of(document, name).items() if row["Check"]}
