@@ -22,9 +22,7 @@ from ffscil.studies.onboarding.bundle import read_bundle
 from ffscil.studies.record import read_study_record
 
 STORED = Path(__file__).parent / "released" / "stored"
-INTERFACE, TABLES, ANSWERS = (
-    json.loads((STORED / f"{n}.json").read_text()) for n in ("interface", "tables", "answers")
-)
+TABLES, ANSWERS = (json.loads((STORED / f"{name}.json").read_text()) for name in ("tables", "answers"))
 HALF_FINISHED = sorted(path.name for path in (STORED / "half").iterdir())
 WEIGHTS = {"backbone.weights": "vit.safetensors", "backbone.cnn_weights": "cnn.safetensors"}
 CPU = torch.device("cpu")
@@ -125,7 +123,7 @@ def test_a_half_finished_run_holds_private_state():
     assert checkpoint.manifest.task > 0 and any(map(checkpoint.private, checkpoint.manifest.private))
 
 
-@pytest.mark.parametrize("method", INTERFACE["names"]["methods"])
+@pytest.mark.parametrize("method", [name for name in TABLES if name not in ("audit", "onboarding")])
 def test_records_tabulate_alike(root, cli, tmp_path, method):
     record = read_record(next((root / "finished").glob(f"{method}_*")))
     settings = {key: value for key, value in settings_of(record, root).items() if key != "seed" and value != ""}
@@ -161,36 +159,3 @@ def test_a_site_joins_from_a_bundle_alike(root, cli, tmp_path):
     for then, now in zip(stored, made, strict=True):
         assert float(now.pop("novelty")) == pytest.approx(float(then.pop("novelty")), rel=1e-3, abs=2e-3)
         assert then.items() <= now.items()
-
-
-@pytest.fixture(scope="module")
-def now():
-    return json.loads(json.dumps(interface.describe()))
-
-
-def test_names_stay(now):
-    for kind, names in INTERFACE["names"].items():
-        assert set(names) <= set(now["names"][kind]), kind
-
-
-def test_settings_keep_their_defaults(now):
-    assert_holds(INTERFACE["defaults"], now["defaults"], "defaults")
-
-
-def test_calls_keep_working(now):
-    for name, released in INTERFACE["callables"].items():
-        arguments = now["callables"][name]
-        by_position = [one["name"] for one in released if one["kind"] == "POSITIONAL_OR_KEYWORD"]
-        assert [one["name"] for one in arguments[: len(by_position)]] == by_position, name
-        assert {(one["name"], one["kind"]) for one in released} <= {(one["name"], one["kind"]) for one in arguments}
-        required = {one["name"] for one in released if one["required"]}
-        assert {one["name"] for one in arguments if one["required"]} <= required, name
-
-
-def test_commands_keep_their_flags(now):
-    for command, released in INTERFACE["commands"].items():
-        flags = now["commands"][command]
-        for flag, about in released.items():
-            assert set(about["choices"]) <= set(flags[flag]["choices"]), (command, flag)
-        required = {flag for flag, about in released.items() if about["required"]}
-        assert {flag for flag, about in flags.items() if about["required"]} <= required, command

@@ -1,9 +1,9 @@
-"""The installed package's public names, arguments, flags, settings and defaults, as plain data."""
+"""Reads the installed package's names, arguments, flags and defaults, for comparison with `stored/interface.json`."""
 
 import argparse
 import dataclasses
 import inspect
-from importlib import import_module
+from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -13,40 +13,25 @@ from ffscil.runs.results import COLUMNS
 from ffscil.settings import RunSettings
 from ffscil.sweeps.experiment import Experiment, Output, Variant, experiment_files
 
-# What the docs tell users and the authors of plug-ins to import.
-PUBLIC = {
-    "ffscil": ["RunFailed", "UserError", "load_results", "run"],
-    "ffscil.method": ["LocalData", "Method", "MethodInfo", "Phase", "Section", "Shape", "Task", "Update"],
-    "ffscil.methods.fed_ncm": ["FedNCM"],
-    "ffscil.backbones.vit": ["PromptedViT"],
-    "ffscil.backbones.cnn": ["FunctionalCNN"],
-}
+PINNED = Path(__file__).parent / "stored" / "interface.json"
 REQUIRED = "(required)"
 
 
 def arguments(function):
-    parameters = inspect.signature(function).parameters.values()
-    return [{"name": one.name, "kind": one.kind.name, "required": is_required(one)} for one in parameters]
-
-
-def is_required(parameter):
-    return parameter.default is parameter.empty and not parameter.kind.name.startswith("VAR_")
-
-
-def callables():
-    found = {}
-    for module, names in PUBLIC.items():
-        for name in names:
-            thing = getattr(import_module(module), name)
-            is_called = inspect.isfunction(thing) or dataclasses.is_dataclass(thing)
-            found[f"{module}.{name}"] = arguments(thing) if is_called else []
-            if inspect.isclass(thing):
-                for member, value in inspect.getmembers(thing):
-                    code = value.fget if isinstance(value, property) else value
-                    is_ours = inspect.isfunction(code) and code.__module__.startswith("ffscil")
-                    if is_ours and (member == "__call__" or not member.startswith("_")):
-                        found[f"{module}.{name}.{member}"] = arguments(code)
+    """Gives each argument's name and kind, whether it is required, and its default if JSON can hold that."""
+    found = []
+    for one in inspect.signature(function).parameters.values():
+        required = one.default is one.empty and not one.kind.name.startswith("VAR_")
+        found.append({"name": one.name, "kind": one.kind.name, "required": required})
+        if one.default is None or isinstance(one.default, bool | int | float | str):
+            found[-1]["default"] = one.default
     return found
+
+
+def has_member(thing, name):
+    """Counts the fields of a class too, although only its instances have them as attributes."""
+    fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+    return name in fields or name in getattr(thing, "model_fields", ()) or hasattr(thing, name)
 
 
 def commands(parser=None, words="ffscil"):
@@ -56,9 +41,11 @@ def commands(parser=None, words="ffscil"):
         if isinstance(action, argparse._SubParsersAction):
             for name, command in action.choices.items():
                 found |= commands(command, f"{words} {name}")
-        else:
-            for flag in action.option_strings or [action.dest]:
-                found[words][flag] = {"required": action.required, "choices": list(action.choices or [])}
+            continue
+        # A user never types the name of a positional argument, so it is known by its place.
+        place = f"argument {1 + sum(flag.startswith('argument') for flag in found[words])}"
+        for flag in action.option_strings or [place]:
+            found[words][flag] = {"required": action.required, "choices": list(action.choices or [])}
     return found
 
 
@@ -72,26 +59,23 @@ def defaults(model, prefix=""):
     return found
 
 
-def describe():
-    methods = registry.built_in_methods()
+def all_defaults():
     return {
-        "callables": callables(),
-        "commands": commands(),
-        "names": {
-            "methods": list(methods),
-            "data sets": list(registry.datasets()),
-            "profiles": list(registry.profiles()),
-            "experiments": list(experiment_files()),
-            "studies": list(registry.studies()),
-            "exported columns": COLUMNS,
-            "keys of an experiment": list(Experiment.model_fields),
-            "keys of a variant": list(Variant.model_fields),
-            "keys of an output": list(Output.model_fields),
-        },
-        "defaults": {
-            "run": defaults(RunSettings),
-            **{name: defaults(entry.load().Settings) for name, entry in methods.items()},
-            **{f"{name}.toml": entry.info.defaults for name, entry in methods.items()},
-            **{f"study {name}": about["defaults"] for name, about in registry.studies().items()},
-        },
+        "run": defaults(RunSettings),
+        **{f"method {name}": entry.info.defaults for name, entry in registry.built_in_methods().items()},
+        **{f"study {name}": about["defaults"] for name, about in registry.studies().items()},
+    }
+
+
+def names():
+    return {
+        "methods": list(registry.built_in_methods()),
+        "data sets": list(registry.datasets()),
+        "profiles": list(registry.profiles()),
+        "experiments": list(experiment_files()),
+        "studies": list(registry.studies()),
+        "exported columns": COLUMNS,
+        "keys of an experiment": list(Experiment.model_fields),
+        "keys of a variant": list(Variant.model_fields),
+        "keys of an output": list(Output.model_fields),
     }
