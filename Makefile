@@ -77,7 +77,7 @@ $(EXPERIMENTS) $(WITH_RIVALS) $(STUDIES): .venv/installed
 
 sites-demo: .venv/installed
 	@$(BIN)/pip show --quiet flwr 2>/dev/null || $(BIN)/pip install --editable '.[flower]'
-	@$(BIN)/python -m ffscil.sites.demo $(if $(filter 1,$(SMALL)),--small)
+	@$(BIN)/python benchmarks/scripts/sites_demo.py $(if $(filter 1,$(SMALL)),--small)
 
 audit: .venv/installed
 	@$(BIN)/ffscil $(call option,--plugin,PLUGIN) audit $(call option,--results,RESULTS) $(REFERENCE_OPTION) \

@@ -14,6 +14,7 @@ import toy
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.plan import plan_run
 from ffscil.registry import find_method
+from ffscil.runs.migrations import without_retired_settings
 from ffscil.runs.record import read_record
 from ffscil.runs.runner import prepare
 from ffscil.settings import RunSettings
@@ -43,7 +44,12 @@ def weights_in(root):
 def settings_of(record, root):
     """Every setting, so that no profile or preset has a say. Those added since the release are at their defaults."""
     own = {f"method.{key}": value for key, value in find_method(record.method).info.defaults.items()}
-    return interface.defaults(RunSettings) | own | record.settings | weights_in(root)
+    return (
+        interface.defaults(RunSettings)
+        | own
+        | without_retired_settings(record.method, record.settings)
+        | weights_in(root)
+    )
 
 
 def run_of(record, root, results):

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from released import commands, networks  # noqa: F401 (the import registers the networks)
-from released.commands import ON_FOLDER, WEIGHTS, flags
 from safetensors.torch import load_file
 
 import ffscil
 from ffscil.cli.main import main
+from released import commands, networks  # noqa: F401 (the import registers the networks)
+from released.commands import ON_FOLDER, WEIGHTS, flags
 
 STORED = Path(__file__).parent / "released" / "9113dcd" / "stored"
 FINISHED, HALF_FINISHED = (

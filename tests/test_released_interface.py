@@ -5,9 +5,9 @@ import json
 from pkgutil import resolve_name
 
 import pytest
-from released import interface, probe
 
 import toy
+from released import interface, probe
 
 PINNED = json.loads(interface.PINNED.read_text())
 

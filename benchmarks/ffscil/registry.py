@@ -27,36 +27,63 @@ ENTRY_POINT_GROUP = "ffscil.methods"
 
 @dataclass(frozen=True)
 class MethodInfo:
-    """What the harness knows of a method without running it."""
+    """What the harness knows of a method without running it.
+
+    A plug-in sets it as its class's `info`, and a built-in method has it in its TOML file. Only the name is required.
+    """
 
     name: str
+    """The name that commands take, as in `--method`."""
     label: str = ""
-    version: int = 1  # raise it when the mathematics changes, so that stored runs are not reused
+    """The name that tables show. If it is empty, they show `name`."""
+    version: int = 1
+    """Raise it when a built-in method's mathematics changes, so that stored runs are not reused."""
     backbone: Literal["vit", "cnn"] = "vit"
+    """The kind of network that the method gets as `self.backbone`."""
     trainable: str = "None"
+    """What the method trains, for the column of that name in Table 1."""
     sends: str = "not stated"
+    """What its clients upload, in words."""
     keeps: str = "not stated"
-    order: int = 50  # of rows in tables; the paper's last row, UOPP, has 100
+    """What it stores between tasks besides its model, in words."""
+    order: int = 50
+    """Rows are sorted by it. UOPP, the paper's last row, has 100."""
     defaults: dict[str, Any] = field(default_factory=dict)
-    # By "PROFILE", "PROFILE/DATASET", "PROFILE/own" or "PROFILE/many-shot".
+    """The default of each setting. A plug-in may give them in its `Settings` instead."""
     presets: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Settings that replace the defaults, under "PROFILE", "PROFILE/DATASET", "PROFILE/own" or "PROFILE/many-shot"."""
     grid: dict[str, list[Any]] = field(default_factory=dict)
-    few_shot_settings: list[str] = field(default_factory=list)  # those that cannot affect the base task
-    release: dict[str, Any] = field(default_factory=dict)  # the settings that `follow=release` switches on
-    adaptation_settings: list[str] = field(default_factory=list)  # if any, the only ones that the base rounds use
-    # The settings that name a text encoder for `fetch`. "random" and "none" name none.
+    """The values of each setting that `ffscil tune` tries."""
+    few_shot_settings: list[str] = field(default_factory=list)
+    """The settings that cannot affect the base task. Runs that differ only in these share that task."""
+    release: dict[str, Any] = field(default_factory=dict)
+    """The settings that `follow=release` switches on."""
+    adaptation_settings: list[str] = field(default_factory=list)
+    """If there are any, they are the only settings that the base task's rounds use, so runs can share those rounds."""
     text_encoders: list[str] = field(default_factory=list)
-    work: dict[str, Any] = field(default_factory=dict)  # for --dry-run; `Habits` in sweeps/work.py has its keys
-    only_with: dict[str, dict[str, Any]] = field(default_factory=dict)  # settings that act only beside these values
-    control_of: str = ""  # the method whose base rounds it shares, and whose presets it takes
-    source_hash: str = ""  # of a plug-in's files; the registry fills it in
-    on_request: bool = False  # it runs only where an experiment or --methods names it, so that Table 1 stays quick
-    ceiling: bool = False  # it breaks the protocol to show what is possible, so it is marked and never bold
-    meant_to_forget: bool = False  # a baseline that shows forgetting, which the report's guard takes for no fault
-    # By setting, what a table says of a run that departs from its default to make up for a small profile.
+    """The settings that name a text encoder, which `ffscil fetch` then gathers."""
+    work: dict[str, Any] = field(default_factory=dict)
+    """Hints on the method's cost, for the estimates of `--dry-run`."""
+    only_with: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For a setting that acts only while other settings have certain values, those values."""
+    control_of: str = ""
+    """The method whose base rounds this one shares, and whose presets it takes."""
+    source_hash: str = ""
+    """The hash of a plug-in's files. The registry fills it in."""
+    on_request: bool = False
+    """Whether it runs only where an experiment or `--methods` names it, so that Table 1 stays quick."""
+    ceiling: bool = False
+    """Whether it is an upper bound, which breaks the protocol to show what is possible. It is never bold."""
+    meant_to_forget: bool = False
+    """Whether it is a baseline that shows forgetting, so that a report does not mark its row as doubtful for that."""
     remedies: dict[str, str] = field(default_factory=dict)
-    # Each "PROFILE" or "PROFILE/own" whose preset lacks the search that other methods had.
+    """By setting, what a table says of a run that departs from that default to make up for a small profile."""
     untuned_in: list[str] = field(default_factory=list)
+    """Each "PROFILE" or "PROFILE/own" whose preset lacks the search that the other methods had."""
+    departures: list[str] = field(default_factory=list)
+    """One sentence for each way in which the method, with its defaults, departs from its paper."""
+    bibtex: str = ""
+    """A plug-in's BibTeX entry, which its rows then cite."""
 
 
 @dataclass(frozen=True)
@@ -234,16 +261,6 @@ def find_dataset(name: str) -> DatasetInfo:
 def studies() -> dict[str, dict[str, Any]]:
     """The companion studies. Each one's file names its class, which is imported only when it is asked for."""
     return _described(package_dir("ffscil.experiments") / "studies")
-
-
-def study_command(experiment: str, command: str) -> Callable[..., int | None] | None:
-    """The `sweep` or `report` command of the study of this name, if there is one."""
-    try:
-        name = match_name("study", experiment, studies())
-    except UserError:
-        return None
-    module, _, kind = studies()[name]["class"].rpartition(".")
-    return getattr(getattr(import_module(module), kind)(name), command)
 
 
 @cache

@@ -55,19 +55,33 @@ MOST_CLIP = 10**6
 
 
 class Section(BaseModel):
-    """Frozen, strictly typed settings that refuse unknown keys."""
+    """A group of settings. It is frozen and strictly typed, and it refuses unknown keys.
 
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+    A docstring below a field describes that setting, and `ffscil list settings` prints it.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 class SplitSettings(Section):
-    base_classes: int | str  # or "auto"
+    """How the classes are cut into tasks, and how many images they have."""
+
+    base_classes: int | str
+    """The number of classes in the base task. With "auto" it has 60% of them."""
     ways: int | str
-    tasks: Natural = 0  # if set, the classes form this many equal tasks, in place of base_classes and ways
-    few_shot_tasks: Natural = 0  # 0: as many as the classes allow
-    base_images: Natural = 0  # per class, and under shots=all in every task; 0: all
-    test_images: Natural = 0  # per class; 0: all
+    """The number of classes in each few-shot task. With "auto" there are at most 8 such tasks."""
+    tasks: Natural = 0
+    """If it is not 0, the classes form this many equal tasks, in place of base_classes and ways."""
+    few_shot_tasks: Natural = 0
+    """The number of few-shot tasks. With 0 there are as many as the classes allow."""
+    base_images: Natural = 0
+    """The most training images of a base class, and under shots=all of every class. With 0 it has all."""
+    test_images: Natural = 0
+    """The most test images of a class. With 0 it has all."""
     shuffle_classes: bool = False
+    """Whether the seed shuffles the classes, which otherwise come in the data set's order."""
 
     @model_validator(mode="after")
     def _counts_or_auto(self) -> Self:
@@ -82,32 +96,57 @@ class SplitSettings(Section):
 
 
 class DataSettings(Section):
+    """How a data set is read."""
+
     allow_partial: bool = False
+    """Whether an incomplete copy of a benchmark is accepted. Its tables are then marked as partial."""
     skip_unreadable: bool = False
-    index_lists: str = ""  # the folder of the community's session_N.txt files
-    image_side: Annotated[int, Field(ge=32, le=limits.SIDE)] = 128  # at which images of mixed sizes are kept
-    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2  # of each class, where the data has no split
-    pixel_range: str = "auto"  # LOW,HIGH: the values of deep and float images that become black and white
-    encoding: Encoding = ""  # of text files that are not UTF-8, UTF-16 or Windows-1252
-    order: Literal["canonical", "own"] = "canonical"  # own: a copy of CIFAR-100 keeps its order and its fingerprint
+    """Whether damaged images are left out and named. Otherwise they stop the run."""
+    index_lists: str = ""
+    """The folder of the community's session_N.txt files, which fix the training images of each task."""
+    image_side: Annotated[int, Field(ge=32, le=limits.SIDE)] = 128
+    """The side, in pixels, at which images of mixed sizes are stored."""
+    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The share of each class that is held out for the test, where the data has no split."""
+    pixel_range: str = "auto"
+    """The values of deep and float images that become black and white, as LOW,HIGH, or "auto"."""
+    encoding: Encoding = ""
+    """The encoding of text files that are not UTF-8 and have no byte order mark, such as cp1252."""
+    order: Literal["canonical", "own"] = "canonical"
+    """With "own", a copy of CIFAR-100 keeps its own order of images and its own fingerprint."""
 
 
 class FederationSettings(Section):
+    """The clients, the rounds, and how classes and images are partitioned among the clients."""
+
     clients: Clients = 20
+    """The number of clients."""
     clients_per_round: Clients = 6
+    """The number of clients that are drawn in each round."""
     rounds: Rounds = 10
+    """The number of rounds in each few-shot task."""
     base_rounds: Rounds = 10
+    """The number of rounds in the base task."""
     class_share: Share = 0.6
-    client_images: Natural = 0  # the most that a client trains on in a round; 0: all
-    class_share_max: Annotated[float, Field(ge=0, le=1)] = (
-        0.0  # if set, each client draws a share from class_share to this
-    )
+    """The share of a task's classes that a drawn client holds. The UOPP paper calls it eta."""
+    client_images: Natural = 0
+    """The most images that a client trains on in a round. With 0 it trains on all."""
+    class_share_max: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """If it is not 0, each client draws its share between class_share and this."""
     classes: Literal["redrawn", "fixed"] = "redrawn"
+    """Whether a client's classes are "redrawn" in every round, or "fixed" for the task."""
     few_shot_images: Literal["shared", "own", "even", "dirichlet", "quantity"] = "shared"
+    """Whose shots they are. With "own" each client draws its own, as in UOPP's release. With "shared" all holders of a
+    class have the same ones. "even", "dirichlet" and "quantity" partition the shots among the clients."""
     base_images: Literal["shared", "even", "dirichlet", "quantity"] = "shared"
-    alpha: Positive = 0.5  # of the Dirichlet distribution; FCIL papers call it beta
-    client_classes: Count = 2  # under quantity skew, how many classes of a task each client holds
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the chance that a drawn client misses its round
+    """With "shared" all holders of a base class have all of its images. "even", "dirichlet" and "quantity" partition
+    them among the clients."""
+    alpha: Positive = 0.5
+    """The concentration of a Dirichlet partition. FCIL papers call it beta."""
+    client_classes: Count = 2
+    """The number of a task's classes that each client holds in a quantity partition."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The chance that a drawn client misses its round."""
 
     @model_validator(mode="after")
     def _enough_clients(self) -> Self:
@@ -122,57 +161,100 @@ class FederationSettings(Section):
 
 
 class BackboneSettings(Section):
+    """The ViT and the CNN that methods build on."""
+
     name: str = "google/vit-base-patch16-224"
-    weights: str = "pretrained"  # or "random", or a file
+    """The ViT, as a name on the Hugging Face hub, a name in timm, or a folder."""
+    weights: str = "pretrained"
+    """The ViT's weights: "pretrained", "random", or a file."""
     size: Annotated[int, Field(ge=1, le=limits.SIDE)] = 224
-    normalise: Literal["checkpoint", "none"] = "checkpoint"  # none: pixels stay in [0, 1]
-    test_crop: Share = 1.0  # the share of the side that an image keeps at its centre, unless it is a training crop
+    """The side of the ViT's input, in pixels."""
+    normalise: Literal["checkpoint", "none"] = "checkpoint"
+    """With "checkpoint" pixels are normalised as the weights ask. With "none" they stay between 0 and 1."""
+    test_crop: Share = 1.0
+    """The share of its side that an image keeps at its centre, unless it is a training crop."""
     cnn: str = "timm/resnet18.a1_in1k"
+    """The CNN, as a name on the Hugging Face hub, a name in timm, or a folder."""
     cnn_weights: str = "random"
-    cnn_size: Annotated[int, Field(ge=0, le=limits.SIDE)] = 0  # 0: the data set's own image size
+    """The CNN's weights: "pretrained", "random", or a file."""
+    cnn_size: Annotated[int, Field(ge=0, le=limits.SIDE)] = 0
+    """The side of the CNN's input, in pixels. With 0 it is that of the data set's images."""
     cnn_stem: Literal["standard", "small"] = "standard"
-    cnn_statistics: Literal["trained", "frozen"] = "trained"  # of BatchNorm
-    cnn_rate_ratio: Positive = 1.0  # the CNN's learning rate over that of the layers on top of it
-    cnn_last_norm: Literal["zero", "one"] = "zero"  # from scratch: the start of each block's last BatchNorm scale
-    cnn_normalise: Literal["checkpoint", "cifar"] = "checkpoint"  # from scratch: whose pixel statistics
+    """With "small" the CNN starts with a 3 x 3 convolution and no pooling, as is usual for 32 px images."""
+    cnn_statistics: Literal["trained", "frozen"] = "trained"
+    """Whether BatchNorm's running statistics are "trained" or "frozen"."""
+    cnn_rate_ratio: Positive = 1.0
+    """The CNN's learning rate divided by that of the layers on top of it."""
+    cnn_last_norm: Literal["zero", "one"] = "zero"
+    """The initial scale of each block's last BatchNorm, in a CNN that is trained from scratch."""
+    cnn_normalise: Literal["checkpoint", "cifar"] = "checkpoint"
+    """Whose pixel statistics a CNN that is trained from scratch uses."""
 
 
 class EvaluationSettings(Section):
+    """How the model is tested after each task."""
+
     batch_size: Count = 128
+    """The number of images in a test batch, which votes as one under the released protocol."""
     released: bool = True
-    shuffle: bool = True  # false: `released` takes a task's images in the data's own order
+    """Whether the model is also scored under the released protocol."""
+    shuffle: bool = True
+    """Whether the released protocol shuffles a task's test images. Otherwise they keep the data's order."""
     curve_batch_sizes: list[Count] = Field(default=[1, 2, 8, 32, 128], max_length=limits.LIST_ITEMS)
+    """The test batch sizes at which the last session is scored again, for `ffscil audit`."""
 
 
 class TuningSettings(Section):
-    """The stream that tuning cuts from the base classes. Only `ffscil tune` switches it on."""
+    """The stream of tasks that tuning cuts from the base classes."""
 
     enabled: bool = False
+    """Whether the run is a trial on that stream. Only `ffscil tune` switches it on."""
     base_classes: Count = 40
+    """The number of classes in the stream's base task."""
     ways: Count = 5
+    """The number of classes in each of the stream's few-shot tasks."""
     few_shot_tasks: Count = 4
+    """The number of the stream's few-shot tasks."""
 
 
 class ClientSettings(Section):
-    proximal: Weight = 0.0  # FedProx's mu
+    """The add-on that changes how a client trains."""
+
+    proximal: Weight = 0.0
+    """FedProx's mu, which pulls a client's parameters towards those that it downloaded. With 0 it is off."""
 
 
 class ServerSettings(Section):
+    """The add-on that changes how the server applies the merged update."""
+
     optimiser: Literal["none", "momentum", "adam"] = "none"
-    rate: Weight = 0.0  # 0: the optimiser's usual one
-    momentum: Decay = 0.9  # also Adam's beta1
+    """The server's optimiser: "momentum" is FedAvgM, and "adam" is FedAdam."""
+    rate: Weight = 0.0
+    """The server's learning rate. With 0 it is the optimiser's usual one."""
+    momentum: Decay = 0.9
+    """The server's momentum, which is also Adam's beta1."""
     beta2: Decay = 0.99
-    tau: Annotated[float, Field(ge=1e-30, le=limits.REAL)] = 0.01  # Adam adds it to the root of its second moment
+    """The decay of Adam's second moment."""
+    tau: Annotated[float, Field(ge=1e-30, le=limits.REAL)] = 0.01
+    """The constant that Adam adds to the root of its second moment."""
 
 
 class UploadSettings(Section):
-    bits: Literal[4, 8, 16, 32] = 32  # 32: as the method made it
+    """The add-on that quantises uploads."""
+
+    bits: Literal[4, 8, 16, 32] = 32
+    """The bits of each uploaded value. With 32 an upload travels as the method made it."""
 
 
 class PrivacySettings(Section):
-    epsilon: Annotated[float, Field(ge=0, le=MOST_EPSILON)] = 0.0  # 0: no privacy
+    """The add-on that gives each training image differential privacy against the server."""
+
+    epsilon: Annotated[float, Field(ge=0, le=MOST_EPSILON)] = 0.0
+    """The privacy budget of each training image. With 0 there is no privacy."""
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
-    clip: Annotated[float, Field(ge=1 / MOST_CLIP, le=MOST_CLIP)] = 1.0  # the length of an update or of a feature
+    """The chance that the bound of epsilon fails."""
+    clip: Annotated[float, Field(ge=1 / MOST_CLIP, le=MOST_CLIP)] = 1.0
+    """The length to which a client's update, or an image's feature, is clipped."""
 
     @model_validator(mode="after")
     def _can_be_accounted(self) -> Self:
@@ -182,15 +264,26 @@ class PrivacySettings(Section):
 
 
 class RunSettings(Section):
-    shots: Shots = 5  # all: the later tasks have as many images as the base task
+    """All settings of a run, apart from the method's own."""
+
+    shots: Shots = 5
+    """The number of images of a novel class. With "all" the later tasks have as many as the base task."""
     seed: Seed = 0
+    """The seed of all random draws."""
     device: str = "auto"
+    """The device to compute on: auto, cpu, cuda, cuda:N or mps."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    tf32: bool = False  # on CUDA, fp32 products may round their factors to 10 bits
-    follow: Literal["paper", "release"] = "paper"  # release: the settings in the method's [release] table
-    augment: Literal["crop", "flip", "none"] = "crop"  # for methods on the ViT
-    crops: Literal["clamped", "torchvision"] = "clamped"  # a crop that does not fit is cut down, or drawn again
-    query: Literal["view", "uncropped"] = "view"  # the image that a prompt method's training query comes from
+    """The precision of the backbone's passes. With "auto" it is bf16 where the device is fast at that."""
+    tf32: bool = False
+    """Whether fp32 products on CUDA may round their factors to 10 bits."""
+    follow: Literal["paper", "release"] = "paper"
+    """Whether a method follows its "paper", or its "release" where the two differ."""
+    augment: Literal["crop", "flip", "none"] = "crop"
+    """The training views of methods on the ViT: a resized "crop" with a flip, a "flip" alone, or "none"."""
+    crops: Literal["clamped", "torchvision"] = "clamped"
+    """Whether a random crop that does not fit is "clamped", or drawn again as in "torchvision"."""
+    query: Literal["view", "uncropped"] = "view"
+    """Whether a prompt method takes its training query from the training "view" or from the "uncropped" image."""
     data: DataSettings = DataSettings()
     split: SplitSettings
     federation: FederationSettings = FederationSettings()
@@ -252,6 +345,6 @@ def _in_words(problem: Mapping[str, Any], model: type[BaseModel], prefix: str) -
 
 @cache
 def key_names(model: type[BaseModel]) -> set[str]:
-    """The keys of a model and of the models within it, without their sections."""
+    """Give the keys of a model and of the models within it, without their sections."""
     schema = model.model_json_schema()
     return {name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", {})}

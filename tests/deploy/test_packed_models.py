@@ -20,7 +20,7 @@ import ffscil
 import toy
 from ffscil.backbones import loading
 from ffscil.backbones.blueprints import Blueprint, SavedBackbone
-from ffscil.cli import packing
+from ffscil.cli import models
 from ffscil.deploy import pack
 from ffscil.deploy.description import Lesson
 from ffscil.deploy.predict_onnx import OnnxModel
@@ -190,7 +190,7 @@ def test_names_stay_text_in_the_card(packed, tmp_path):
 
 
 def test_onnx_without_its_packages_names_the_extra(packed, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "find_spec", lambda name: None)
+    monkeypatch.setattr(models, "find_spec", lambda name: None)
     code, _, err = cli("pack", packed, "--out", tmp_path / "new", "--onnx")
     assert code == 2 and "ffscil[onnx]" in err and not (tmp_path / "new").exists()
 

@@ -14,6 +14,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import interface
 import networks
 import numpy as np
 import torch
@@ -148,6 +149,7 @@ def make(out):
     make_runs(out)
     tables = make_tables(out) | {"onboarding": make_study(out)}
     (out / "tables.json").write_text(json.dumps(tables) + "\n")
+    (out / "interface.json").write_text(json.dumps(interface.describe()) + "\n")
     for path in [*out.rglob(".lock"), *out.rglob("local-paths.json")]:  # the latter names this machine's folders
         path.unlink()
     for path in list(out.rglob(".base-tasks")):

@@ -1,10 +1,10 @@
 """A plug-in that hands over the objects which the docs let a user meet without an import."""
 
 import torch
-from released import commands
 
 import ffscil
 from ffscil.method import Method, MethodInfo, Update
+from released import commands
 
 
 class Probe(Method):

@@ -22,13 +22,13 @@ from ffscil.reporting.tables.published import published_rows
 from ffscil.runs import reference
 from ffscil.runs.record import ReferenceRecord
 from ffscil.runs.results import mixture_warnings
+from paths import ROOT
 from reports import plan, request, rows_of
 
 CAPTIONS = []
 PLUGIN = """
 from ffscil.method import MethodInfo
 from ffscil.methods.fed_ncm import FedNCM
-from paths import ROOT, SUPPORT, TESTS
 
 class Mine(FedNCM):
     info = MethodInfo(name="mine", label="Mine")

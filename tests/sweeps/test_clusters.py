@@ -24,13 +24,13 @@ from ffscil.io.paths import data_dir
 from ffscil.runs.identity import RunBusy
 from ffscil.sweeps import cluster, ray
 from ffscil.tools import doctor
+from paths import ROOT
 
 CPU = torch.device("cpu")
 KILLED_ON_ANOTHER_NODE = """
 import os, socket, sys
 socket.gethostname = lambda: "node1"
 from filelock import SoftFileLease
-from paths import ROOT, SUPPORT, TESTS
 lease = SoftFileLease(sys.argv[1], lease_duration=float(sys.argv[2]))
 lease.acquire()
 os._exit(9)

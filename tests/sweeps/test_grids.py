@@ -20,12 +20,12 @@ from ffscil.reporting.grid_figure import metric_against_setting
 from ffscil.reporting.tuned_notes import tuned_notes
 from ffscil.runs.results import read_records
 from ffscil.sweeps.experiment import Request, load_experiment
+from paths import ROOT
 
 GRID_OUTPUT = '[[outputs]]\nname = "g"\nkind = "grid"\n'
 PLUGIN = """
 from ffscil.method import MethodInfo, Section
 from ffscil.methods.fed_ncm import FedNCM
-from paths import ROOT, SUPPORT, TESTS
 
 
 class Settings(Section):

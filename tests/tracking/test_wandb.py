@@ -16,7 +16,7 @@ import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
-from ffscil.cli.executing import execute
+from ffscil.cli.runs import execute
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.protocol.metrics import SESSION_METRICS
 from ffscil.reporting.collect import collect

@@ -1,13 +1,16 @@
-"""From parsed arguments to requests."""
+"""From parsed arguments to the run or the experiment that they ask for, and what a command prints of a finished run."""
 
 from argparse import Namespace
 from collections.abc import Iterable
+from pathlib import Path
 
 from ffscil.api import DEFAULT_RESULTS
 from ffscil.errors import UserError
 from ffscil.io.console import say
 from ffscil.plan import RunPlan, parse_assignments, plan_run, with_dotted_keys
+from ffscil.protocol.metrics import average
 from ffscil.registry import find_method, find_profile
+from ffscil.runs.record import read_record
 from ffscil.sweeps.experiment import Request, load_experiment
 from ffscil.sweeps.ours import including_ours
 from ffscil.sweeps.request_checks import idle_settings
@@ -69,3 +72,14 @@ def experiment_request(args: Namespace) -> Request:
         say(f"Note: no method of {request.name} has the setting {key}, so it changes nothing here.")
     _remark_on_tuned(request)
     return request
+
+
+def print_run(plan: RunPlan, directory: Path) -> None:
+    record = read_record(directory)
+    print(f"Accuracy in each session (%): {plan.title}; profile {plan.profile}; {record.backbone}")
+    for protocol in record.sessions[0].protocols:
+        row = record.row(protocol)
+        print(f"{protocol:<11}{' '.join(f'{figure:6.2f}' for figure in row)}   Avg {average(row):.2f}")
+    for note in (*record.data_notes, *(f"{record.label}: {note}." for note in record.notes)):
+        print(note)
+    print(directory)

@@ -1,9 +1,17 @@
-"""`ffscil list`."""
+"""`ffscil list` prints the methods, data sets, profiles, experiments or settings."""
 
+import shutil
 import sys
+import textwrap
 from argparse import Namespace
 
+from pydantic import BaseModel
+
 from ffscil import registry
+from ffscil.cli.options import Commands, command
+from ffscil.errors import UserError
+from ffscil.plan import default_settings, describe
+from ffscil.settings import RunSettings
 
 
 def _described(kind: str) -> dict[str, list[str]]:
@@ -25,8 +33,52 @@ def _described(kind: str) -> dict[str, list[str]]:
     return described | {name: [study["about"]] for name, study in registry.studies().items()}
 
 
+def setting_descriptions(model: type[BaseModel], prefix: str = "") -> dict[str, str]:
+    """Give the description of each setting under its dotted key. It is the docstring below the setting's field."""
+    described = {}
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            described |= setting_descriptions(field.annotation, f"{prefix}{name}.")
+        else:
+            described[prefix + name] = field.description or ""
+    return described
+
+
+def _list_settings(args: Namespace) -> None:
+    profile = registry.find_profile(args.profile or "paper")
+    dataset = registry.find_dataset(args.dataset or profile.dataset).name
+    if args.method:
+        entry = registry.find_method(args.method)
+        method, described = entry.info, setting_descriptions(entry.load().Settings, "method.")
+    else:
+        method, described = registry.MethodInfo(""), setting_descriptions(RunSettings)
+    defaults = default_settings(method, profile, dataset)
+    if not described:
+        print(f"{method.name} has no settings of its own.")
+        return
+    print(f"The defaults are those of the profile {profile.name} on {dataset}. Change one with --set KEY=VALUE.\n")
+    width = min(shutil.get_terminal_size().columns, 120)
+    for key, about in described.items():
+        print(describe({key: defaults[key]}) if key in defaults else f"{key} has no default")
+        for line in textwrap.wrap(" ".join(about.split()), width - 4):
+            print(f"    {line}")
+
+
 def list_names(args: Namespace) -> None:
+    if args.kind == "settings":
+        _list_settings(args)
+        return
+    if args.method or args.profile or args.dataset:
+        raise UserError("--method, --profile and --dataset are for `ffscil list settings`. Leave them out.")
     described = _described(args.kind)
     width = max(map(len, described)) + 2
     for name, lines in described.items():
         print(f"{name:{width}}" + f"\n{'':{width}}".join(lines) if args.long or sys.stdout.isatty() else name)
+
+
+def add_commands(commands: Commands) -> None:
+    parser = command(commands, "list", list_names, "list what is available", "--plugin --dataset")
+    parser.add_argument("kind", choices=["methods", "datasets", "profiles", "experiments", "settings"])
+    parser.add_argument("--long", action="store_true", help="with descriptions, as on a terminal")
+    parser.add_argument("--method", help="list this method's own settings, in place of the harness's")
+    parser.add_argument("--profile", help="show the settings' defaults in this profile (default: paper)")

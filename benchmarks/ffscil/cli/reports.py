@@ -8,12 +8,18 @@ from dataclasses import replace
 
 from ffscil.api import DEFAULT_RESULTS
 from ffscil.cli.arguments import experiment_request
+from ffscil.cli.options import (
+    EXPERIMENT_HELP,
+    SCENARIO,
+    Commands,
+    command,
+)
+from ffscil.cli.studies import is_study, report_study
 from ffscil.errors import UserError
 from ffscil.io.console import say
 from ffscil.io.plain_text import write_csv
-from ffscil.registry import study_command
 from ffscil.reporting.render.delivery import DEFAULT_REPORTS, deliver
-from ffscil.runs.reference import reference_records, refuse_for_study
+from ffscil.runs.reference import reference_records
 from ffscil.runs.results import COLUMNS, mixture_warnings, read_records, require_folders, result_rows
 from ffscil.tracking.tracker import Tracker
 
@@ -25,12 +31,8 @@ def report(args: Namespace) -> None:
 
     if len(args.all_results) > 1:
         require_folders(args.all_results)
-    if command := study_command(args.experiment, "report"):
-        if args.reference:
-            refuse_for_study(args.experiment)
-        if getattr(args, "wrong_images", False):
-            raise UserError(f"{args.experiment} is a study, and has no sheet of wrong images. Leave the flag out.")
-        command(args)
+    if is_study(args.experiment):
+        report_study(args)
         return
     request = experiment_request(args)
     if len(args.all_results) > 1:  # the commands in the notes must read the same folders, in the same order
@@ -82,3 +84,13 @@ def export(args: Namespace) -> None:
     write_csv(sys.stdout, [COLUMNS, *([row[column] for column in COLUMNS] for row in result_rows(records))])
     for warning in mixture_warnings(records):
         say(warning)
+
+
+def add_commands(commands: Commands) -> None:
+    options = f"{SCENARIO} --methods --seeds --reference --ours --tuned --out --wrong-images --wandb"
+    report_parser = command(commands, "report", report, "write an experiment's tables and figures", options)
+    report_parser.add_argument("experiment", help=EXPERIMENT_HELP)
+    command(
+        commands, "audit", audit, "show how much of each row comes from the evaluation", "--results --reference --out"
+    )
+    command(commands, "export", export, "print every finished run's figures as CSV", "--results")

@@ -5,9 +5,17 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ffscil.api import DEFAULT_RESULTS
-from ffscil.cli.arguments import run_plan
+from ffscil.cli.arguments import print_run, run_plan
+from ffscil.cli.options import (
+    Commands,
+    as_amount,
+    as_names,
+    as_path,
+    command,
+    require_one_results_folder,
+    subcommands,
+)
 from ffscil.cli.starting import import_networks
-from ffscil.cli.summary import print_run
 from ffscil.errors import UserError
 from ffscil.io import limits
 from ffscil.io.console import say
@@ -57,6 +65,7 @@ def _admitted(args: Namespace) -> dict[str, bytes]:
 
 
 def serve(args: Namespace) -> None:
+    require_one_results_folder(args, "serve")
     _require_flower()
     from ffscil.sites.keys import server_identity
 
@@ -125,3 +134,59 @@ def site_keys(args: Namespace) -> None:
     public_key = make_site_key(args.out, args.name)
     say("Send this public key to the server's operator, for their folder of keys. The key beside it stays here.")
     print(public_key)
+
+
+def add_commands(commands: Commands) -> None:
+    serve_parser = command(
+        commands,
+        "serve",
+        serve,
+        "train one method with real sites, as their server",
+        "--method --profile --set --results --plugin --shots --seed --tuned --keys --max-message",
+    )
+    serve_parser.add_argument("--sites", metavar="A,B", help="their names (default: all that have a key in --keys)")
+    serve_parser.add_argument(
+        "--address", default="127.0.0.1:9092", metavar="HOST:PORT", help="to listen on (default: %(default)s)"
+    )
+    serve_parser.add_argument(
+        "--classes",
+        type=as_path,
+        metavar="FILE",
+        help="one on each line, in order of arrival (default: the sites', sorted)",
+    )
+    serve_parser.add_argument(
+        "--deadline",
+        type=as_amount,
+        default=600,
+        metavar="SECONDS",
+        help="for each answer of a site (default: %(default)s)",
+    )
+    site_parser = command(
+        commands, "site", site, "join a server with this site's own images", "--keys --max-message --plugin"
+    )
+    site_parser.add_argument(
+        "--data", type=as_path, required=True, metavar="DIR", help="class folders, an archive or a manifest"
+    )
+    site_parser.add_argument("--server", default="127.0.0.1:9092", metavar="HOST:PORT", help="default: %(default)s")
+    site_parser.add_argument("--name", help="default: that of the key, or else of the --data folder")
+    site_parser.add_argument(
+        "--state", type=as_path, metavar="DIR", help="for resuming (default: results/local/.sites/NAME)"
+    )
+    site_parser.add_argument("--methods", type=as_names, default=[], metavar="A,B", help="refuse every other method")
+    site_parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="this site's device or weights, or a setting that the run must have",
+    )
+    site_parser.add_argument("--stay", action="store_true", help="after the run, take part in the server's next ones")
+    keys = subcommands(commands, "keys", "make keys for real sites")
+    server_keys_parser = command(keys, "server", server_keys, "make the server's certificate and key")
+    server_keys_parser.add_argument(
+        "hosts", nargs="+", metavar="HOST", help="each name or IP address by which sites reach the server"
+    )
+    site_keys_parser = command(keys, "site", site_keys, "make a site's pair of keys")
+    site_keys_parser.add_argument("name", metavar="NAME")
+    for own in (server_keys_parser, site_keys_parser):
+        own.add_argument("--out", type=as_path, required=True, metavar="DIR", help="the folder that --keys will name")

@@ -51,7 +51,7 @@ def versions() -> Finding:
     return Finding("ok", ", ".join([f"Python {platform.python_version()}", *shown]))
 
 
-def device(name: str) -> Finding:
+def chosen_device(name: str) -> Finding:
     import torch
 
     from ffscil.devices import choose_compute, device_name, processor_name
@@ -200,7 +200,7 @@ def _tiny_run(method: MethodInfo, device: str) -> Finding:
 def examine(device: str, results: Path) -> Iterator[tuple[str, Finding]]:
     """Each check's name and finding, as it is made."""
     yield "versions", _attempt(versions)
-    yield "device", (found := _attempt(partial(device, device)))
+    yield "device", (found := _attempt(partial(chosen_device, device)))
     has_device = found.status != "failed"
     if has_device:
         cure = "Update the driver and torch, or set device=cpu."

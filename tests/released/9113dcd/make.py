@@ -15,12 +15,12 @@ from unittest import mock
 import numpy as np
 import torch
 from PIL import Image
-from released import commands, networks  # noqa: F401 (the import registers the networks)
-from released.commands import ON_FOLDER, flags
 
 import toy
 from ffscil.cli.main import main
 from ffscil.federation.checkpoint import Checkpoint
+from released import commands, networks  # noqa: F401 (the import registers the networks)
+from released.commands import ON_FOLDER, flags
 
 NETWORKS = commands.WEIGHTS | {"backbone.name": "released_vit", "backbone.cnn": "released_resnet"}
 RUNS = {

@@ -10,10 +10,9 @@ import tempfile
 from pathlib import Path
 from pkgutil import resolve_name
 
-from released import interface, probe
-
 import toy
 from ffscil import registry
+from released import interface, probe
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", ROOT / "datasets/README.md", *ROOT.glob("docs/*.md")]

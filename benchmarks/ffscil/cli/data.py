@@ -8,6 +8,11 @@ import xxhash
 from PIL import Image, ImageDraw, ImageFont
 from tabulate import tabulate
 
+from ffscil.cli.options import (
+    Commands,
+    command,
+    subcommands,
+)
 from ffscil.errors import listing
 from ffscil.images.cache import printable
 from ffscil.images.dataset import UNUSED, Dataset, LabelledImages, load_dataset, unreadable_images
@@ -101,3 +106,10 @@ def check(args: Namespace) -> None:
     print(f"Contact sheet: {folder / 'contact-sheet.png'}")
     if bad_train or bad_test:
         raise unreadable_images(bad_train + bad_test)
+
+
+def add_commands(commands: Commands) -> None:
+    data = subcommands(commands, "data", "look at a data set")
+    check_parser = command(data, "check", check, "show what a folder holds, and what is wrong with it", "--set --out")
+    check_parser.add_argument("folder", metavar="DIR")
+    check_parser.add_argument("--dataset", default="folder", help="see `ffscil list datasets` (default: %(default)s)")

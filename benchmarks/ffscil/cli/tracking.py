@@ -2,6 +2,11 @@
 
 from argparse import Namespace
 
+from ffscil.cli.options import (
+    Commands,
+    command,
+    subcommands,
+)
 from ffscil.errors import UserError
 from ffscil.io.console import say
 from ffscil.runs.record import Record
@@ -44,3 +49,9 @@ def dashboard(args: Namespace) -> None:
     from ffscil.tracking.dashboard import save_dashboard
 
     print(save_dashboard(args.entity))
+
+
+def add_commands(commands: Commands) -> None:
+    wandb = subcommands(commands, "wandb", "upload to wandb")
+    command(wandb, "sync", sync, "upload finished runs", "--results --experiment")
+    command(wandb, "dashboard", dashboard, "save a workspace with the paper's panels", "--entity")

@@ -1,25 +1,56 @@
-"""The commands that train. Names and settings are checked before torch is imported."""
+"""The commands that train: `run`, `sweep` and `tune`. Names and settings are checked before torch is imported."""
 
 from __future__ import annotations
 
+import json
+import shlex
 from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ffscil.cli.arguments import experiment_request, run_plan
-from ffscil.cli.executing import execute
+from ffscil.cli.arguments import experiment_request, print_run, run_plan
+from ffscil.cli.options import (
+    EXPERIMENT_HELP,
+    SCENARIO,
+    Commands,
+    as_path,
+    command,
+    require_one_results_folder,
+)
 from ffscil.cli.starting import import_networks
-from ffscil.cli.summary import print_run
+from ffscil.cli.studies import is_study, sweep_study
 from ffscil.errors import UserError
 from ffscil.io.console import say
-from ffscil.plan import RunPlan
-from ffscil.registry import find_profile, study_command
+from ffscil.io.paths import with_paths_hashed
+from ffscil.plan import RunPlan, describe, parse_assignments, plan_run, regime
+from ffscil.registry import find_profile
 from ffscil.runs.identity import finished_copy
-from ffscil.runs.record import Record
-from ffscil.runs.reference import reference_records, refuse_for_study
+from ffscil.runs.record import Record, read_record
+from ffscil.runs.reference import reference_records
 from ffscil.runs.results import read_records, require_folders
 from ffscil.sweeps.cluster import Resources, check_address
 from ffscil.sweeps.estimate import Estimator, duration
 from ffscil.sweeps.hardware import requested_device
+from ffscil.sweeps.search import FEW_SHOT_TRIALS, TRIALS
+from ffscil.tracking.content import run_config
 from ffscil.tracking.tracker import Tracker
+
+if TYPE_CHECKING:
+    from ffscil.runs.runner import Run
+
+
+def execute(run: Run, wait: bool, tracker: Tracker | None) -> Path:
+    from ffscil.deploy.calibration_run import execute_and_calibrate
+
+    if tracker is None:
+        return execute_and_calibrate(run, wait)
+    plan = run.plan
+    # The tracker opens nothing until the run reports progress, which it does only while it holds its lock.
+    with tracker.following(
+        run.directory.name, run_config(plan.method.name, plan.profile, plan.dataset, with_paths_hashed(plan.flat))
+    ):
+        tracker.summarise(read_record(execute_and_calibrate(run, wait, tracker.log)))
+    return run.directory
 
 
 def run(args: Namespace) -> None:
@@ -99,10 +130,8 @@ def _not_in_other_folders(plans: list[RunPlan], args: Namespace) -> list[RunPlan
 
 def sweep(args: Namespace) -> int:
     require_folders(args.all_results[:-1])
-    if command := study_command(args.experiment, "sweep"):
-        if args.reference:
-            refuse_for_study(args.experiment)
-        return command(args) or 0
+    if is_study(args.experiment):
+        return sweep_study(args)
     request = experiment_request(args)
     plans = request.plans()
     if not args.ray and any(value is not None for value in (args.cpus, args.gpus, args.memory)):
@@ -141,3 +170,61 @@ def sweep(args: Namespace) -> int:
     else:
         failures = local.sweep(left, args.data, args.results, lambda run, wait: execute(run, wait, tracker))
     return local.conclude(len(plans), failures)
+
+
+def tune(args: Namespace) -> None:
+    require_one_results_folder(args, "tune")
+    overrides = parse_assignments(args.set)
+    plan = plan_run(args.method, args.profile, args.dataset, overrides)
+    if args.start and not args.few_shot:
+        raise UserError("--start says where a search with --few-shot begins. Add --few-shot, or leave it out.")
+    start = {key.removeprefix("method."): value for key, value in parse_assignments(args.start).items()}
+    limit = args.trials or (FEW_SHOT_TRIALS if args.few_shot else TRIALS)
+    import_networks()
+    from ffscil.sweeps import tune as tuning
+
+    out = args.out or tuning.default_file(plan, args.results)
+    trials = tuning.tune(
+        args.method,
+        args.profile,
+        args.dataset,
+        args.data,
+        overrides,
+        args.results,
+        limit,
+        out,
+        start if args.few_shot else None,
+    )
+    print(f"# {plan.method.name}: strict Avg on held-out training images of the base-class stream of {plan.dataset}")
+    for trial in trials:
+        print(f"# {'diverged' if trial.score is None else f'{trial.score:8.2f}'}  {describe(trial.settings)}")
+    print(f'[presets."{plan.profile}/{kind}"]' if (kind := regime(plan.flat)) else f"[presets.{plan.profile}]")
+    for key, value in tuning.best_trial(trials).settings.items():
+        print(f"{key} = {json.dumps(value)}", flush=True)
+    say(f"To use this choice in run, sweep or report, add: --tuned {shlex.quote(str(out))}")
+
+
+def add_commands(commands: Commands) -> None:
+    command(
+        commands, "run", run, "train and evaluate one method", f"--method {SCENARIO} --shots --seed --tuned --wandb"
+    )
+    options = f"{SCENARIO} --methods --seeds --reference --ours --tuned --dry-run --wandb --ray --cpus --gpus --memory"
+    command(commands, "sweep", sweep, "make all runs of an experiment", options).add_argument(
+        "experiment", help=EXPERIMENT_HELP
+    )
+    tune_parser = command(
+        commands, "tune", tune, "search a method's grid on the base-class stream", f"--method {SCENARIO} --trials"
+    )
+    tune_parser.add_argument(
+        "--few-shot", action="store_true", help="search only the few-shot settings, around the preset, on one base task"
+    )
+    tune_parser.add_argument(
+        "--start",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="with --few-shot: where a setting's search starts, in place of its preset",
+    )
+    tune_parser.add_argument(
+        "--out", type=as_path, metavar="FILE", help="for --tuned (default: a file in the results folder)"
+    )
