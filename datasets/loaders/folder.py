@@ -31,7 +31,9 @@ def load(request: DataRequest) -> Dataset:
     refuse_index_lists(request)
     source, settings = request.folder, request.settings
     if not source.exists():
-        raise UserError(f"The data {source} does not exist. Give --data your folder of images, or its manifest.")
+        raise request.not_there(
+            f"The data {source} does not exist. Give --data your folder of images, or its manifest."
+        )
     if source.suffix.lower() == ".jsonl":
         raise UserError(f"{source} is read along with its images. Give --data the folder that holds both.")
     source = unpacked(source, settings.encoding) if is_archive(source) else source

@@ -103,7 +103,7 @@ def _find(request: DataRequest) -> tuple[list[ImageFile], list[str], dict[str, s
             return files, [], originals
         if classes or TRAIN in splits_in(folder) or (images and (folder / "train.csv").is_file()):
             return *read_folder(folder, request.settings.encoding), None
-    raise UserError(
+    raise request.not_there(
         f"There is no miniImageNet in {request.folder}, and it cannot be downloaded. Give --data a folder "
         "with images/ and split/, or with class folders, or a local ImageNet. Pickle, NumPy and Parquet copies are "
         "not read."

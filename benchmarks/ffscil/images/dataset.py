@@ -24,8 +24,11 @@ UNUSED = -1
 may_download = ContextVar("may_download", default=True)
 
 
-class DataAbsent(Exception):
-    """The data set is not on this machine. The message says what a sweep would do about it."""
+class DataAbsent(UserError):
+    """The data set is simply not on this machine, which a report or a dry run can bear.
+
+    A partial or damaged copy is a plain `UserError`. So is a --data that lacks a data set that cannot be downloaded.
+    """
 
 
 class ImageSource(Protocol):
@@ -111,6 +114,10 @@ class DataRequest:
     folder: Path  # the data set's folder or its parent
     settings: DataSettings = field(default_factory=DataSettings)
     is_default: bool = False  # a folder that the user names must exist, since a misspelt one would start a download
+
+    def not_there(self, message: str) -> UserError:
+        """The error for a data set that is missing and cannot be downloaded."""
+        return DataAbsent(message) if self.is_default else UserError(message)
 
 
 def unreadable_images(problems: list[str]) -> UserError:
