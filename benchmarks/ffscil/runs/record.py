@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -11,8 +10,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from ffscil.errors import UserError
 from ffscil.protocol import metrics
 from ffscil.protocol.history import History, Tally
-from ffscil.runs.migrations import migrated_settings
-from ffscil.settings import RunSettings, SplitSettings, flatten
+from ffscil.runs.migrations import FIRST_SETTINGS, code_defaults, migrated_record
 from ffscil.tasks import Shape, Task
 
 MOST_RECORD_BYTES = 200 * 10**6  # a run of the paper profile takes under 1 MB
@@ -60,25 +58,8 @@ def require_types(part: str, values: Mapping[str, Any], examples: Mapping[str, A
 
 FORMAT_VERSION = 1
 RECORD_FILE = "record.json"
-# Every record holds these. A setting that came later is absent from older records, which ran with its default.
-FIRST_SETTINGS = """
-shots seed device precision augment data.allow_partial data.skip_unreadable data.index_lists data.image_side
-data.test_share split.base_classes split.ways split.few_shot_tasks split.base_images split.test_images
-split.shuffle_classes federation.clients federation.clients_per_round federation.rounds federation.base_rounds
-federation.class_share federation.client_images federation.class_share_max federation.classes
-federation.few_shot_images federation.base_images federation.alpha federation.dropout backbone.name backbone.weights
-backbone.size backbone.cnn backbone.cnn_weights backbone.cnn_size backbone.cnn_stem backbone.cnn_statistics
-backbone.cnn_rate_ratio evaluation.batch_size evaluation.released evaluation.curve_batch_sizes tuning.enabled
-tuning.base_classes tuning.ways tuning.few_shot_tasks
-""".split()  # noqa: SIM905
 PROVENANCE_EXAMPLE = {"device": "cpu", "processor": "", "precision": "fp32", "threads": 1, "weights_hash": ""}
 LATER_PROVENANCE = {"plugin_source": "", "checkpoint_hash": ""}  # which a record may lack
-
-
-@cache
-def code_defaults() -> dict[str, Any]:
-    # The split's sizes have no default, but every record holds its own.
-    return flatten(RunSettings(split=SplitSettings(base_classes="auto", ways="auto")).model_dump())
 
 
 class Record(History):
@@ -103,6 +84,7 @@ class Record(History):
     holdings: dict[int, dict[int, Tally]]  # by client and class, the images held in the rounds that drew it
     # By class, how many distinct images those were, only where clients' own shots overlap.
     overlapping_images: dict[int, Tally] = Field(default={})
+    has_real_sites: bool = False  # whether the data names its sites, so that they are not simulated clients
     partial_data: bool
     data_notes: list[str]
     notes: list[str]
@@ -157,6 +139,11 @@ class Record(History):
         return self.provenance["weights_hash"]
 
     @property
+    def checkpoint_hash(self) -> str:
+        """A hash of a ViT's weights without its resampled positions. It is empty for a CNN, and where it is unknown."""
+        return self.provenance.get("checkpoint_hash", "")
+
+    @property
     def plugin_source(self) -> str:
         """A hash of the plug-in's code. Empty for a built-in method, and in the records of ffscil's first release."""
         return self.provenance.get("plugin_source", "")
@@ -197,5 +184,4 @@ def read_record(run_dir: Path) -> Record:
         "Restore it, or delete that file and repeat the run's command, which rebuilds it from the checkpoint if there "
         "is one."
     )
-    record = read_stored(path, Record, FORMAT_VERSION, cure)
-    return record.model_copy(update=migrated_settings(record))
+    return migrated_record(read_stored(path, Record, FORMAT_VERSION, cure))

@@ -12,9 +12,6 @@ from ffscil.registry import find_dataset
 from ffscil.runs.record import Record, ReferenceRecord
 from ffscil.runs.results import differences, read_records, records_of_method
 
-# The checkpoint_hash for each weights_hash of the reference records that were made before records held both.
-CHECKPOINT_HASHES = {"a7414322b68c3b3ad184b5f81053397a": "81ad3f21c5bbff0fed2c4692012d3e7b"}  # DINOv2-S at 112 px
-
 
 class Weights(NamedTuple):
     """A ViT's positions are resampled to the image size, and processors round that differently.
@@ -27,8 +24,7 @@ class Weights(NamedTuple):
 
     @classmethod
     def of(cls, record: Record) -> "Weights":
-        known = CHECKPOINT_HASHES.get(record.weights_hash, "")
-        return cls(record.weights_hash, record.provenance.get("checkpoint_hash", known))
+        return cls(record.weights_hash, record.checkpoint_hash)
 
     def are_those_of(self, record: Record) -> bool:
         other = Weights.of(record)

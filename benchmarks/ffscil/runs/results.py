@@ -9,8 +9,8 @@ from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import OPERATIONAL, RunPlan, describe
 from ffscil.protocol.metrics import SESSION_METRICS
 from ffscil.registry import MethodInfo
-from ffscil.runs.record import RECORD_FILE, Record, code_defaults, read_record
-from ffscil.settings import flatten
+from ffscil.runs.migrations import with_later_settings
+from ffscil.runs.record import RECORD_FILE, Record, read_record
 
 FIGURE_COLUMNS = [*SESSION_METRICS, "routing", "novel_loss"]
 COLUMNS = ["run", "method", "variant", "dataset", "profile", "shots", "seed", "protocol", "session", *FIGURE_COLUMNS]
@@ -75,8 +75,8 @@ def settings_that_count(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settings_of(record: Record, method: MethodInfo) -> dict[str, Any]:
-    """A record from before a setting existed ran with the code's default, whatever profiles and presets say now."""
-    return settings_that_count(code_defaults() | flatten({"method": method.defaults}) | record.settings)
+    """Give all the settings that can have moved a figure of the record's run."""
+    return settings_that_count(with_later_settings(record.settings, method))
 
 
 def differences(plan: RunPlan, record: Record) -> dict[str, Any]:

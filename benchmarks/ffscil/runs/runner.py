@@ -267,6 +267,7 @@ class Run:
             clients_per_round=partition.clients_per_round,
             holdings=by_client,
             overlapping_images=partition.overlapping_images(),
+            has_real_sites=self.dataset.sites is not None or self.dataset.named_sites is not None,
             partial_data=self.dataset.partial,
             data_notes=list(self.dataset.notes),
             notes=[*notes, *more_notes],
