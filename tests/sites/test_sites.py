@@ -1,4 +1,4 @@
-"""The server and the sites, without a network. tests/test_sites_flower.py has that."""
+"""The server and the sites, without a network. test_sites_flower.py has that."""
 
 import copy
 import gc
@@ -21,7 +21,6 @@ from ffscil.federation.checkpoint import Checkpoint
 from ffscil.registry import built_in_methods
 from ffscil.runs.record import read_record
 from ffscil.sites import asking, messages
-from ffscil.sites.demo import differences
 from ffscil.sites.messages import Parcel
 from ffscil.sites.terms import agreed_plan, plan_for_sites
 from site_lab import HELD, SiteLab, plan_for
@@ -51,7 +50,8 @@ def clock(monkeypatch):
 
 
 def assert_equal(real, simulated):
-    assert differences(read_record(real), read_record(simulated)) == []
+    for part in ("shape", "sessions", "exchanges", "holdings", "never_held", "notes"):
+        assert getattr(read_record(real), part) == getattr(read_record(simulated), part)
     assert toy.outcome(real) == toy.outcome(simulated)
 
 
@@ -382,7 +382,6 @@ def asked_with(method="lander", **changes):
         ("backbone.name", "local-dir:model"),
         ("backbone.cnn", "~/model"),
         ("method.text_encoder", "someone/encoder"),
-        ("method.text_fallback", "folder"),
         ("data.index_lists", "lists"),
         ("method.vocabulary", ["words/english.txt"]),
     ],

@@ -29,6 +29,7 @@ from ffscil.sites.flower.contents import MOST_HTTP_BYTES
 from ffscil.sites.flower.fleet import Fleet
 from ffscil.sites.joining import Line, take_part
 from ffscil.sites.messages import Parcel
+from paths import ROOT
 from site_lab import HELD, SiteLab
 
 ANY_PORT = Address("127.0.0.1", 0)
@@ -289,12 +290,13 @@ def test_a_second_process_takes_a_sites_place_only_when_the_first_is_silent(key_
 
 def test_a_demo_process_ends_when_its_parent_is_killed(tmp_path):
     script = (
-        "import sys, time; from pathlib import Path; from ffscil.sites.processes import Process; "
+        "import sys, time; from pathlib import Path; from sites_demo import Process; "
         "child = Process('reader', ['--plugin', sys.argv[1], 'list', 'methods'], Path(sys.argv[2])); "
         "child.wait_for('sleeping'); print(child._child.pid, flush=True); time.sleep(600)"
     )
     (plugin := tmp_path / "sleeper.py").write_text("import time; print('sleeping'); time.sleep(600)")
-    with subprocess.Popen([sys.executable, "-c", script, plugin, tmp_path / "log"], stdout=subprocess.PIPE) as parent:
+    command = [sys.executable, "-c", script, plugin, tmp_path / "log"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT / "benchmarks" / "scripts") as parent:
         child = psutil.Process(int(parent.stdout.readline()))
         parent.kill()
     give_up_at = time.monotonic() + PATIENCE

@@ -4,11 +4,13 @@ import argparse
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack, redirect_stderr
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from PIL import Image
@@ -17,7 +19,6 @@ from ffscil.errors import RunFailed
 from ffscil.plan import describe, plan_run
 from ffscil.runs.record import Record, read_record
 from ffscil.sites.keys import make_server_keys, make_site_key
-from ffscil.sites.processes import Process
 
 TRAINED, TRAINING_FREE = "uopp", "fed-ncm"
 # The digits that each site holds. None has them all, and only east has the 9.
@@ -34,6 +35,71 @@ SETTINGS = {
 }
 SMALL_SETTINGS = {"backbone.name": "test_vit", "backbone.weights": "random", "backbone.size": 32, "precision": "fp32"}
 SMALL_METHOD_SETTINGS = {"method.gradnet_width": 8, "method.ode_steps": 1, "method.key_steps": 5}
+MOST_SECONDS = 1200  # for any one thing that is waited for
+SHOWN_LINES = 20
+# Nothing is ever written to the child's input, so the read returns when the system closes the parent's end.
+CHILD = """
+import os, sys, threading
+from ffscil.cli.main import main
+
+def end_with_parent():
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+threading.Thread(target=end_with_parent, daemon=True).start()
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+class Process:
+    """An `ffscil` command as a child process that never outlives its parent, even a killed one."""
+
+    def __init__(self, title: str, words: list[str], log: Path) -> None:
+        self.title, self.log = title, log
+        with log.open("wb") as output:
+            self._child = subprocess.Popen(
+                [sys.executable, "-u", "-c", CHILD, *words], stdin=subprocess.PIPE, stdout=output, stderr=output
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.kill()
+
+    def kill(self) -> None:
+        self._child.kill()
+        self._child.communicate()
+
+    @property
+    def lines(self) -> list[str]:
+        return self.log.read_text(errors="replace").splitlines()
+
+    def wait_for(self, text: str, *others: "Process") -> None:
+        """Wait until it has printed `text`. Fail if this process or one of the `others` ends first."""
+        give_up_at = time.monotonic() + MOST_SECONDS
+        while not any(text in line for line in self.lines):
+            self._pause(give_up_at, (self, *others))
+
+    def result(self, *others: "Process") -> Path:
+        """Wait for its end, and return the directory that it printed last."""
+        give_up_at = time.monotonic() + MOST_SECONDS
+        while self._child.poll() is None:
+            self._pause(give_up_at, others)
+        if self._child.returncode:
+            raise self._failure("has failed")
+        return Path(self.lines[-1])
+
+    def _pause(self, give_up_at: float, needed: tuple["Process", ...]) -> None:
+        for process in needed:
+            if process._child.poll() is not None:
+                raise process._failure("has ended early")
+        if time.monotonic() > give_up_at:
+            raise self._failure(f"has taken over {MOST_SECONDS} seconds")
+        time.sleep(0.02)
+
+    def _failure(self, what: str) -> RunFailed:
+        return RunFailed("\n  ".join([f"The process '{self.title}' {what}. It said:", *self.lines[-SHOWN_LINES:]]))
 
 
 def write_digits(folder: Path) -> None:
@@ -50,7 +116,7 @@ def write_digits(folder: Path) -> None:
 
 
 def differences(real: Record, simulated: Record) -> list[str]:
-    """The parts of two records that are not exactly equal. Times and memory are no figures."""
+    """Name the parts of two records that are not exactly equal, leaving out times and memory."""
     parts = ("shape", "sessions", "exchanges", "holdings", "never_held", "notes")
     return [part for part in parts if getattr(real, part) != getattr(simulated, part)]
 
@@ -82,7 +148,7 @@ class Demo:
         return self.start("server", "serve", "--address", self.address, "--keys", self.keys, *run)
 
     def run(self) -> bool:
-        """Whether all figures agree."""
+        """Run both methods, and return whether each equals its simulation."""
         write_digits(self.data)
         make_server_keys(self.keys, ["127.0.0.1"])
         for name in SITES:
