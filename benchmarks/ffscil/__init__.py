@@ -1,6 +1,6 @@
 """Benchmark and reproduction suite for federated few-shot class-incremental learning."""
 
-from ffscil.api import load_model, load_results, run
+from ffscil.api import as_avalanche, load_model, load_results, run
 from ffscil.errors import RunFailed, UserError
 
-__all__ = ["RunFailed", "UserError", "load_model", "load_results", "run"]
+__all__ = ["RunFailed", "UserError", "as_avalanche", "load_model", "load_results", "run"]

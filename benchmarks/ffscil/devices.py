@@ -14,6 +14,8 @@ from ffscil.errors import UserError
 
 @dataclass(frozen=True)
 class Compute:
+    """The device and the precision of a run."""
+
     device: torch.device
     dtype: torch.dtype  # of backbone passes; everything else is fp32
     plain: bool = False  # every optimisation of the backbone off: the baseline of `ffscil bench`
@@ -21,7 +23,7 @@ class Compute:
 
     @contextmanager
     def step(self, seed: int) -> Iterator[None]:
-        """Around a method's step: new tensors go to the device, and torch's random numbers follow from `seed` alone."""
+        """Run a method's step with new tensors on the device, and with random numbers that follow from `seed` alone."""
         accelerators = [] if self.device.type == "cpu" else [self.device]
         if self.device.type == "cuda":  # here, since the runs of one process may differ in it
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.tf32
@@ -37,7 +39,7 @@ class Compute:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From the host. On CUDA it goes through pinned memory, so that the host need not wait for the queued work."""
+    """Move a tensor from the host. On CUDA it goes through pinned memory, so that the host need not wait."""
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -73,7 +75,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def clock(device: torch.device) -> float:
-    """Seconds, once the device has finished its queued work."""
+    """Read the time in seconds, once the device has finished its queued work."""
     if device.type != "cpu":
         getattr(torch, device.type).synchronize()
     return time.perf_counter()

@@ -13,7 +13,7 @@ class RunFailed(Exception):
 
 
 def suggestion(name: str, known: Iterable[str], likeness: float = 0.5) -> str:
-    """The known name that is most like `name`, or nothing. A shared section, such as `method.`, counts for nothing."""
+    """Find the known name that is most like `name`, if any. A shared section, such as `method.`, does not count."""
     known = sorted(known)
     section, dot, last = name[:200].lower().rpartition(".")
     beside = [choice.removeprefix(section + dot) for choice in known if dot and choice.startswith(section + dot)]
@@ -32,7 +32,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
 
 
 def listing(items: Sequence[str], most: int = 20) -> str:
-    """Indented lines, to follow a colon."""
+    """Write the items as indented lines, to follow a colon."""
     lines = list(items[:most])
     if len(items) > most:
         lines.append(f"and {len(items) - most} more")
@@ -44,7 +44,7 @@ def _folded(name: str) -> str:
 
 
 def match_name(kind: str, name: str, known: Iterable[str]) -> str:
-    """The known spelling of `name`. Case, hyphens and underscores do not matter."""
+    """Find the known spelling of `name`. Case, hyphens and underscores do not matter."""
     spellings = {_folded(choice): choice for choice in known}
     if _folded(name) not in spellings:
         raise unknown(kind, name, spellings.values())

@@ -13,7 +13,7 @@ from ffscil.tensors import Tensors
 
 
 def fed_avg(messages: Sequence[Tensors], names: Iterable[str] | None = None, weight: str | None = None) -> Tensors:
-    """FedAvg (McMahan et al., 2017): each named tensor's mean, weighted by the messages' scalar named `weight`."""
+    """Average each named tensor as FedAvg does (McMahan et al., 2017), weighted by the scalar named `weight`."""
     weights = [float(message[weight]) if weight else 1.0 for message in messages]
     shares = [value / sum(weights) for value in weights]
     if names is None:
@@ -33,7 +33,7 @@ def total_of(messages: Sequence[Tensors], name: str) -> Tensor:
 
 
 def mean_of(messages: Sequence[Tensors], name: str, weight: str | None = None) -> Tensor:
-    """One named tensor's sum over the messages, each times its scalar named `weight`, divided by the weights' sum."""
+    """Average one named tensor over the messages, each weighted by its scalar named `weight`."""
     if weight is None:
         return torch.stack([message[name] for message in messages]).mean(0)
     weighted = [message[weight] * message[name] for message in messages]
@@ -41,10 +41,10 @@ def mean_of(messages: Sequence[Tensors], name: str, weight: str | None = None) -
 
 
 def mean_of_vectors(vectors: Sequence[Tensor], weights: Tensor) -> Tensor:
-    """The weighted mean of flat vectors, as one matrix product."""
+    """Take the weighted mean of flat vectors, as one matrix product."""
     return weights @ torch.stack(list(vectors)) / weights.sum()
 
 
 def cosine(progress: float, end: float = 1.0) -> float:
-    """A factor that falls along half a cosine wave, from 1 at the start to 0 when `progress` reaches `end`."""
+    """Give a factor that falls along half a cosine wave, from 1 at the start to 0 when `progress` reaches `end`."""
     return (1 + math.cos(math.pi * progress / end)) / 2

@@ -1,4 +1,4 @@
-"""From names and overrides to the resolved settings of one run, without torch."""
+"""Resolving the settings of one run from names and overrides. It needs no torch."""
 
 import json
 import shlex
@@ -31,6 +31,8 @@ MANY_SHOT, OWN = "many-shot", "own"
 
 @dataclass(frozen=True)
 class RunPlan:
+    """A run with every setting resolved, before any data or weights are loaded."""
+
     method: MethodInfo
     profile: str
     dataset: str
@@ -68,7 +70,7 @@ def describe(settings: Mapping[str, Any]) -> str:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """KEY=VALUE pairs. A value is read as in TOML, or else as plain text."""
+    """Parse KEY=VALUE pairs. A value is read as in TOML, or else as plain text."""
     parsed = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -93,7 +95,7 @@ def _typed_value(key: str, text: str) -> Any:
 
 
 def with_dotted_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Under dotted keys in lower case, each given once."""
+    """Put nested settings under dotted keys in lower case, and refuse one that is given twice."""
     flat: dict[str, Any] = {}
     for name, content in settings.items():
         key = name.lower().replace("-", "_")
@@ -109,7 +111,7 @@ def with_dotted_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checked_value(key: str, value: Any, default: Any) -> Any:
-    """As the setting's type has it. What no record could hold is refused."""
+    """Convert a value to the setting's type, and refuse what no record could hold."""
     if isinstance(value, Path):
         return str(value.absolute())
     if isinstance(value, date | time):
@@ -129,7 +131,7 @@ def _checked_value(key: str, value: Any, default: Any) -> Any:
 
 
 def checked_overrides(overrides: Mapping[str, Any], defaults: Mapping[str, Any], owner: str) -> dict[str, Any]:
-    """The user's settings for a method or a study, `owner`, which has only the keys of `defaults`."""
+    """Check the user's settings for `owner`, a method or a study that has only the keys of `defaults`."""
     checked = {}
     for key, value in with_dotted_keys(overrides).items():
         if key not in defaults:
@@ -186,6 +188,7 @@ def default_settings(
 def plan_run(
     method: str | MethodInfo, profile: str, dataset: str | None = None, overrides: Mapping[str, Any] | None = None
 ) -> RunPlan:
+    """Resolve a run's settings. The data set's come first, then the profile's, the presets and the user's."""
     info = find_method(method).info if isinstance(method, str) else method
     scale = find_profile(profile)
     dataset = find_dataset(dataset or scale.dataset).name

@@ -21,26 +21,28 @@ from ffscil.io.files import hash_json
 
 @dataclass(frozen=True)
 class Source:
+    """The files of a plug-in. Their hash is part of a run's identity, so an edit makes a new run."""
+
     main: Path
     folder: Path  # the one that its imports start from
     files: dict[Path, bytes]  # as they were when it was loaded
 
     @property
     def hash(self) -> str:
-        """The same in any folder, under any name of the main file, and with either kind of line ending."""
+        """Hash the files. The folder, the main file's name and the kind of line ending do not matter."""
         names = {path: "" if path == self.main else path.relative_to(self.folder).as_posix() for path in self.files}
         contents = {path: content.replace(b"\r\n", b"\n") for path, content in self.files.items()}
         return hash_json({names[path]: hashlib.sha256(contents[path]).hexdigest() for path in self.files})
 
 
 def is_installed(path: Path) -> bool:
-    """Whether the path is in Python's own library or among the installed packages."""
+    """Tell whether the path is in Python's own library or among the installed packages."""
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     return any(path.is_relative_to(Path(folder).resolve()) for folder in folders)
 
 
 def read_source(main: Path, folder: Path) -> Source:
-    """The file, the user's modules that it imports directly or not, and their TOML files.
+    """Read the file, the user's modules that it imports directly or not, and their TOML files.
 
     Imports are read from the text, so those inside a function count before the function has run.
     """
@@ -57,7 +59,7 @@ def read_source(main: Path, folder: Path) -> Source:
 
 
 def _named_files(path: Path, content: bytes, folder: Path) -> Iterator[Path]:
-    """The files that this module's text may refer to. Most of them do not exist."""
+    """Yield the files that this module's text may refer to. Most of them do not exist."""
     try:
         nodes = list(ast.walk(ast.parse(content)))
     except (SyntaxError, ValueError):  # importing it gives the user a better message
@@ -72,7 +74,7 @@ def _named_files(path: Path, content: bytes, folder: Path) -> Iterator[Path]:
 
 
 def _imported(node: ast.AST, package: tuple[str, ...]) -> list[list[str]]:
-    """The full names, in parts, of what a statement imports."""
+    """List the full names, in parts, of what a statement imports."""
     if isinstance(node, ast.Import):
         return [alias.name.split(".") for alias in node.names]
     if isinstance(node, ast.ImportFrom):
@@ -104,7 +106,7 @@ _folders: list[str] = []  # those that were added to sys.path
 
 
 def run_plugin(path: Path) -> tuple[ModuleType, Source]:
-    """The file as a module. It may import the modules beside it, as a script may."""
+    """Run the file as a module. It may import the modules beside it, as a script may."""
     if not path.is_file() or path.suffix != ".py":
         raise UserError(f"The plug-in {path} is not a Python file. Give --plugin the path of a .py file.")
     source = read_source(path, path.parent)
@@ -124,7 +126,7 @@ def run_plugin(path: Path) -> tuple[ModuleType, Source]:
 
 
 def _search_in(folder: Path) -> None:
-    """After the installed packages, which a user's file must not hide, and before other plug-ins' folders."""
+    """Put the folder on the import path after the installed packages, and before other plug-ins' folders."""
     if str(folder) in _folders:
         _folders.remove(str(folder))
     elif str(folder) in sys.path:
@@ -134,7 +136,7 @@ def _search_in(folder: Path) -> None:
 
 
 def _forget_imports(source: Source) -> None:
-    """Or it would get its modules as they were before an edit, or another plug-in's of the same names."""
+    """Drop the plug-in's modules from Python's caches, or it would get older ones, or another plug-in's."""
     helpers = [path for path in source.files if path.suffix == ".py" and path != source.main]
     packages = {path.relative_to(source.folder).parts[0].removesuffix(".py") for path in helpers}
     for name, module in list(sys.modules.items()):
@@ -155,7 +157,7 @@ def _forget_imports(source: Source) -> None:
 
 
 def user_traceback(error: BaseException, files: Collection[Path]) -> str:
-    """The error under the lines of these files that led to it, to follow a colon. Nothing if there are none."""
+    """Show the error under those lines of these files that led to it, to follow a colon. It is empty if none did."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).resolve() in files]
     if not frames and not (isinstance(error, SyntaxError) and Path(error.filename or "") in files):
         return ""

@@ -80,6 +80,8 @@ class MethodInfo:
     """By setting, what a table says of a run that departs from that default to make up for a small profile."""
     untuned_in: list[str] = field(default_factory=list)
     """Each "PROFILE" or "PROFILE/own" whose preset lacks the search that the other methods had."""
+    reveals_images: bool = False
+    """Whether the server can read or rebuild a client's images from its uploads. A real site must then consent."""
     departures: list[str] = field(default_factory=list)
     """One sentence for each way in which the method, with its defaults, departs from its paper."""
     bibtex: str = ""
@@ -88,6 +90,8 @@ class MethodInfo:
 
 @dataclass(frozen=True)
 class MethodEntry:
+    """A registered method. Its class is imported only when `load` is called."""
+
     info: MethodInfo
     load: Callable[[], type[Method]]
     source: Source | None = None  # a plug-in's
@@ -95,6 +99,8 @@ class MethodEntry:
 
 @dataclass(frozen=True)
 class DatasetInfo:
+    """What the harness knows of a data set without reading it."""
+
     name: str
     label: str
     about: str
@@ -105,6 +111,8 @@ class DatasetInfo:
 
 @dataclass(frozen=True)
 class Profile:
+    """A scale of experiments, which gives every method the same data, rounds and backbones."""
+
     name: str
     about: str
     dataset: str
@@ -148,13 +156,13 @@ def method_names() -> list[str]:
 
 
 def usual_method_names() -> list[str]:
-    """The methods of an experiment that names none."""
+    """List the methods of an experiment that names none."""
     on_request = {name for name, entry in loaded_methods().items() if entry.info.on_request}
     return [name for name in method_names() if name not in on_request]
 
 
 def loaded_methods() -> dict[str, MethodEntry]:
-    """The methods that can be described without importing anything."""
+    """Give the methods that can be described without importing anything."""
     return built_in_methods() | _plugins
 
 
@@ -207,7 +215,7 @@ def plugin_files() -> list[Path]:
 
 
 def plugin_sources() -> list[Source]:
-    """Of the files given as plug-ins."""
+    """Give the source of each file that was loaded as a plug-in."""
     sources = {entry.source.main: entry.source for entry in _plugins.values() if entry.source}
     return [sources[path] for path in plugin_files() if path in sources]
 
@@ -259,7 +267,7 @@ def find_dataset(name: str) -> DatasetInfo:
 
 @cache
 def studies() -> dict[str, dict[str, Any]]:
-    """The companion studies. Each one's file names its class, which is imported only when it is asked for."""
+    """Give the companion studies. Each one's file names its class, which is imported only when it is asked for."""
     return _described(package_dir("ffscil.experiments") / "studies")
 
 

@@ -17,16 +17,18 @@ _digests = WeakTensorKeyDictionary()
 
 
 def grouped(group: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    """Put tensors into a group, so that "weight" becomes "GROUP/weight"."""
     return {f"{group}/{name}": tensor for name, tensor in tensors.items()}
 
 
 def group_of(tensors: Mapping[str, Tensor], group: str) -> Tensors:
+    """Take a group's tensors out, so that "GROUP/weight" becomes "weight"."""
     prefix = f"{group}/"
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def by_group(tensors: Mapping[str, Tensor]) -> dict[str, Tensors]:
-    """Tensors under their full names, by group. Those with no group come under ""."""
+    """Sort tensors by group, under their full names. Those with no group come under the empty name."""
     groups: dict[str, Tensors] = {}
     for name, tensor in tensors.items():
         groups.setdefault(name.partition("/")[0] if "/" in name else "", {})[name] = tensor
@@ -42,7 +44,10 @@ def value_count(tensors: Mapping[str, Tensor]) -> int:
 
 
 def detached_on_device(tensors: Mapping[str, Tensor], device: torch.device) -> Tensors:
-    """As a checkpoint gives them back, so that a resumed run computes alike. MPS lacks fp64, which stays on the CPU."""
+    """Give the tensors as a checkpoint would give them back, so that a resumed run computes alike.
+
+    MPS lacks fp64, so such tensors stay on the CPU.
+    """
     return {
         name: (t.detach() if t.requires_grad else t).to("cpu" if t.dtype == torch.float64 else device).contiguous()
         for name, t in sorted(tensors.items())
@@ -55,6 +60,7 @@ def row_digests(tensor: Tensor) -> list[bytes]:
 
 
 def digest(tensors: Mapping[str, Tensor]) -> str:
+    """Hash the names, shapes and values. A tensor that has not changed is not read again."""
     total = xxhash.xxh3_128()
     for name, tensor in sorted(tensors.items()):
         version, content = _digests.get(tensor, (None, b""))
