@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from avalanche.benchmarks import CLScenario, benchmark_from_datasets, task_incremental_benchmark, with_classes_timeline
+from avalanche.benchmarks import CLScenario, benchmark_from_datasets, with_classes_timeline
+from avalanche.benchmarks.scenarios.task_aware import with_task_labels
 from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
 from torch import Tensor
 
@@ -53,4 +54,4 @@ def avalanche_benchmark(scenario: Scenario, transform: Transform = None) -> CLSc
         train=[_experience(scenario.train_images, scenario.train_rows, task, transform) for task in tasks],
         test=[_experience(scenario.test_images, scenario.test_rows, task, transform) for task in tasks],
     )
-    return with_classes_timeline(task_incremental_benchmark(benchmark, reset_task_labels=False))
+    return with_classes_timeline(with_task_labels(benchmark))
