@@ -34,6 +34,7 @@ from .shared.gaussians import (
     rows_where,
     within_class_spread,
 )
+from .shared.growth import without
 from .shared.prompts import head_logits
 from .shared.prototypes import with_rows
 from .shared.rebalancing import HEAD, NETWORK, Rebalancing, RebalancingSettings
@@ -178,3 +179,7 @@ class CCVR(Rebalancing):
 
     def notes(self, state: Tensors) -> list[str]:
         return [] if self.settings.form == "incremental" else [FORM_NOTES[self.settings.form]]
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Also leave out which client reported each class."""
+        return without(super().for_release(state), "reporter")

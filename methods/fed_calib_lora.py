@@ -9,6 +9,7 @@ from .shared.adaptation import ADAPTATION_UPLOAD, Adaptation, AdaptationSettings
 from .shared.adaptation import FACTORS as FACTORS
 from .shared.adaptation import anchor_loss as anchor_loss
 from .shared.adaptation import lora_slots as lora_slots
+from .shared.growth import without
 from .shared.reporters import OFFER
 
 
@@ -52,3 +53,7 @@ class FedCalibLora(FedCalib):
         if phase.name == TRAIN:
             return self.adaptation.aggregate(state, messages, phase.task)
         return super().aggregate(state, messages, phase)
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out the anchors, which only the base task's rounds use."""
+        return without(state, "anchors")

@@ -16,6 +16,7 @@ from ffscil.tensors import group_of, grouped
 from .fed_avg import MODEL, FedAvg, FedAvgSettings
 from .shared.adaptation import FACTORS
 from .shared.averaging import fed_avg
+from .shared.growth import without
 from .shared.prompts import task_cross_entropy
 from .shared.training import Losses, trainable
 
@@ -100,3 +101,7 @@ class FedEWC(FedAvg):
         earlier, latest = group_of(state, FISHER), fed_avg(messages, FACTORS, "samples")
         decay = self.settings.fisher_decay
         return state | grouped(FISHER, {name: decay * earlier[name] + latest[name] for name in FACTORS})  # Eq. 5
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out the last task's LoRA and the Fisher information, which is made of the images' gradients."""
+        return without(state, ANCHOR, FISHER)

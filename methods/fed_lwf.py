@@ -15,6 +15,7 @@ from ffscil.settings import Positive, Weight
 from ffscil.tensors import group_of, grouped
 
 from .fed_avg import MODEL, FedAvg, FedAvgSettings
+from .shared.growth import without
 from .shared.rows import with_centred_rows
 from .shared.training import Losses
 
@@ -53,3 +54,7 @@ class FedLwF(FedAvg):
             old_classes = replace(task, start=0, stop=task.start)
             state = state | grouped(MODEL, with_centred_rows(group_of(state, MODEL), old_classes))
         return super().end_task(state, task)
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out the teacher."""
+        return without(state, TEACHER)

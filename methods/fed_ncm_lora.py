@@ -9,7 +9,7 @@ from ffscil.method import TRAIN, LocalData, Phase, Task, Tensors, Update, Upload
 
 from .fed_ncm import LOGIT_SCALE
 from .shared.adaptation import ADAPTATION_UPLOAD, Adaptation, AdaptationSettings, RoundSettings, lora_of
-from .shared.growth import ClassStatistics
+from .shared.growth import ClassStatistics, without
 from .shared.prototypes import cosines, means_message, pooled_means
 
 
@@ -59,3 +59,7 @@ class FedNCMLora(ClassStatistics):
 
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
         return LOGIT_SCALE * cosines(self.embed(state, images), state["means"][: latest.stop])
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out the anchors, which only the base task's rounds use."""
+        return without(state, "anchors")

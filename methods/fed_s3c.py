@@ -15,11 +15,13 @@ from ffscil.tensors import group_of, grouped
 from .shared.augment import cnn_view
 from .shared.averaging import fed_avg
 from .shared.classifier import sgd, working_copy
+from .shared.growth import without
 from .shared.head_start import (
     MEANS,
     MEANS_NOTE,
     START_COUNTS,
     START_MEANS,
+    START_TABLES,
     HeadStartSettings,
     no_means,
     report_means,
@@ -209,3 +211,7 @@ class FedS3C(Method):
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
         features = self.frozen_features(group_of(state, BODY), images)
         return LOGIT_SCALE * cosines(features.transpose(0, 1), state["mu"][: latest.stop].transpose(0, 1)).mean(0)
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out the class means and the head's variances, which only training uses."""
+        return without(state, "prototypes", "counts", "s", *START_TABLES)

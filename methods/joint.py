@@ -15,6 +15,7 @@ from ffscil.tensors import group_of, grouped
 from .fed_avg import new_lora
 from .shared.adaptation import Adaptation, AdaptationSettings, anchor_loss, lora_slots
 from .shared.augment import vit_view
+from .shared.growth import without
 from .shared.prototypes import class_means, cosines, with_rows
 from .shared.reporters import OFFER, assigned, no_reporters, offer, pick_reporters
 from .shared.training import Losses, cosine, descend, set_rate, trainable
@@ -79,6 +80,8 @@ class Joint(Method):
     def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
         if phase.name == OFFER:
             return state | {"reporter": pick_reporters(state["reporter"], messages)}
+        if not any(messages):
+            return state
         pool = {part: torch.cat([message[part] for message in messages if message]) for part in PARTS}
         return state | grouped(f"{POOL}{phase.task.index}", pool)
 
@@ -92,8 +95,11 @@ class Joint(Method):
             state = self.with_trained_lora(state, images, labels.long(), task)
             state = self.with_classifier(state, self.features(state, images), labels.long())
         if task == self.shape.tasks[-1]:  # so that a finished model, which may be handed on, holds no image
-            return {name: tensor for name, tensor in state.items() if not name.startswith(POOL)}
+            return self.without_pools(state)
         return state
+
+    def without_pools(self, state: Tensors) -> Tensors:
+        return without(state, *(f"{POOL}{task.index}" for task in self.shape.tasks))
 
     def features(self, state: Tensors, images: Tensor) -> Tensor:
         return torch.cat([self.embed(state, chunk) for chunk in images.split(CHUNK)])
@@ -138,3 +144,7 @@ class Joint(Method):
             for values in (self.embed(state, images), state["means"][: latest.stop])
         )
         return LOGIT_SCALE * cosines(features, means)
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out the images, their counts, and which client sent each class."""
+        return without(self.without_pools(state), "counts", "reporter")

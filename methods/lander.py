@@ -17,6 +17,7 @@ from ffscil.tensors import group_of, grouped
 
 from .shared.augment import cnn_view
 from .shared.classifier import BRIGHTNESS, MODEL, sgd, working_copy
+from .shared.growth import without
 from .shared.head_start import MEANS
 from .shared.prompts import head_logits, task_cross_entropy
 from .shared.replay import POOL, TEACHER, DataFreeReplay, ReplaySettings, distillation_loss
@@ -170,11 +171,14 @@ class Lander(DataFreeReplay):
         return super().aggregate(state, messages, phase)
 
     def end_task(self, state: Tensors, task: Task) -> Tensors:
-        best = group_of(state, "best")
-        state = {name: tensor for name, tensor in state.items() if not name.startswith("best/")}
+        best, state = group_of(state, "best"), without(state, "best")
         if self.settings.keep_best_round and task.rounds > 1:  # a single round would be undone
             state |= grouped(MODEL, best)
         return super().end_task(state, task)
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Also leave out the label embeddings and the lowest loss, which only training uses."""
+        return without(super().for_release(state), "text", "best_loss")
 
     def synthesise(self, teacher: Teacher, state: Tensors, task: Task) -> Tensor:
         settings, anchors = self.settings, state["text/anchors"]

@@ -19,6 +19,7 @@ from .lga_proxy import GradientEncoder, augmented
 from .shared.augment import cnn_view
 from .shared.averaging import fed_avg
 from .shared.classifier import BRIGHTNESS, MODEL, GrowingClassifier, sgd, working_copy
+from .shared.growth import without
 from .shared.head_start import MARGIN, MEANS, HeadStartSettings, with_means_phases
 from .shared.prompts import head_logits
 from .shared.training import Losses, descend, optimised_values, set_rate
@@ -28,6 +29,7 @@ RATE_CUTS = (0.5, 0.75, 0.9)  # of a task's epochs; each divides the rate by 5
 FIRST_RHO = 0.15
 INVERSION = "inversion"  # the proxy's own phases are "inversion 1", "inversion 2", ...
 WAITING = "waiting/gradients"  # those that the proxy has yet to invert
+PROXY_STATE = ("monitor", "waiting", "encoder", "best_old", "best_now", "record", "rho")
 MOST_INVERSIONS = 256  # in one batch; at 84 px their L-BFGS histories take 4.3 GB
 
 
@@ -274,7 +276,7 @@ class LGA(GrowingClassifier):
             return state
         state = state | grouped(MODEL, fed_avg(messages, group_of(state, MODEL)))
         if gradients := [gradient for message in messages for gradient in message.get("gradients", ())]:
-            state = {name: tensor for name, tensor in state.items() if not name.startswith("monitor/")}
+            state = without(state, "monitor")
             state |= {WAITING: self._to_invert(state, gradients)} | grouped("best_old", group_of(state, "best_now"))
             if not self.settings.reset_record_once:
                 state["record"] = torch.tensor(0.0)
@@ -328,3 +330,7 @@ class LGA(GrowingClassifier):
         )
         features, labels = torch.cat([self.backbone(model, view) for view in views]), state["monitor/labels"]
         return (head_logits(model, augmented(features, labels, state["rho"])).argmax(-1) == labels).float().mean()
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out all that the proxy holds. Its monitor images are the clients' own, rebuilt from gradients."""
+        return without(super().for_release(state), *PROXY_STATE)

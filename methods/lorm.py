@@ -26,6 +26,7 @@ from ffscil.tensors import group_of, grouped
 from .shared.augment import vit_view
 from .shared.averaging import fed_avg
 from .shared.final_report import images_to_report, report_phases, reporters_of
+from .shared.growth import without
 from .shared.prompts import head_logits, linear_head
 from .shared.prototypes import with_rows
 from .shared.reporters import OFFER, gram_triangle, no_reporters, offer, pick_reporters, upper
@@ -51,6 +52,11 @@ def trained_factor(phase: Phase) -> str:
 def factors_of(tensors: Tensors) -> Tensors:
     """By layer, "down/LAYER" has the shape (block, rank, inputs), and "up/LAYER" has (block, outputs, rank)."""
     return {name: tensor for name, tensor in tensors.items() if name.startswith(("down/", "up/"))}
+
+
+def final_factors(state: Tensors) -> Tensors:
+    """Return the factors that prediction uses. Nothing is merged if no client has reported."""
+    return factors_of(group_of(state, "merged") or state)
 
 
 def with_lora(vit: PromptedViT, factors: Tensors, energies: Tensors | None = None) -> Variant:
@@ -219,9 +225,12 @@ class LoRM(Method):
         return with_centred_rows(state, task) if self.settings.centre_rows else state
 
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
-        factors = factors_of(group_of(state, "merged") or state)  # nothing is merged if no client has reported
-        logits = head_logits(state, with_lora(self.backbone, factors).features(images))
+        logits = head_logits(state, with_lora(self.backbone, final_factors(state)).features(images))
         return logits.masked_fill(~state["known"], -math.inf)[:, : latest.stop]
 
     def notes(self, state: Tensors) -> list[str]:
         return [CENTRED_NOTE] if self.settings.centre_rows else []
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Keep only the merged factors, without the last task's own and the diagonals of the Gram matrices."""
+        return without(state, "merged", "reporter") | final_factors(state)

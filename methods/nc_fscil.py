@@ -22,7 +22,16 @@ from .shared.augment import flipped
 from .shared.averaging import fed_avg
 from .shared.classifier import sgd, working_copy
 from .shared.colour_views import colour_view
-from .shared.head_start import MEANS, START_COUNTS, START_MEANS, no_means, report_means, with_reported_means
+from .shared.growth import without
+from .shared.head_start import (
+    MEANS,
+    START_COUNTS,
+    START_MEANS,
+    START_TABLES,
+    no_means,
+    report_means,
+    with_reported_means,
+)
 from .shared.projectors import START_NOTE, linear_layer, some_of_each_class, steering, through
 from .shared.prototypes import cosines, means_message, pooled_means, unreported
 from .shared.step_rates import cosine_rates, paced, part_of_round
@@ -268,3 +277,7 @@ class NCFSCIL(Method):
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
         outputs = projected(group_of(state, PROJECTOR), self.frozen_features(state, images))
         return LOGIT_SCALE * cosines(outputs, state[FRAME][: latest.stop])
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out the class means, which only training uses."""
+        return without(state, "means", "counts", *START_TABLES)

@@ -24,6 +24,7 @@ from .fed_ncm import LOGIT_SCALE
 from .shared.averaging import fed_avg
 from .shared.classifier import working_copy
 from .shared.colour_views import colour_view
+from .shared.growth import without
 from .shared.head_start import MEANS
 from .shared.projectors import START_NOTE, linear_layer, some_of_each_class, steering, through
 from .shared.prototypes import cosines, means_message, pooled_means
@@ -360,3 +361,7 @@ class OrCo(Method):
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
         units = projected(group_of(state, PROJECTOR), self.backbone.features(group_of(state, BODY), images))
         return LOGIT_SCALE * units @ state[TARGETS][: latest.stop].T
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out the class means and the base task's projector. The exemplars never leave their clients."""
+        return without(state, "means", "counts", BASE_PROJECTOR)

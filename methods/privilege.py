@@ -20,6 +20,7 @@ from ffscil.tensors import group_of, grouped
 
 from .shared.augment import vit_view
 from .shared.averaging import fed_avg
+from .shared.growth import without
 from .shared.head_start import MEANS
 from .shared.prompts import uniform
 from .shared.prototypes import means_message, pooled_means, unreported
@@ -292,3 +293,7 @@ class PriViLege(Method):
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
         """W (f_cls + f_vis) / 2: a dot product, and no cosine."""
         return self.outputs(state, images)[:, :2].mean(1) @ state[HEAD][: latest.stop].T
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out the prototypes and the label embeddings, which only the losses use."""
+        return without(state, "prototypes", "counts", "text")

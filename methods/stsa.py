@@ -24,7 +24,7 @@ from ffscil.tensors import group_of, grouped
 from .shared.augment import vit_view
 from .shared.averaging import fed_avg
 from .shared.final_report import images_to_report, report_phases, reporters_of
-from .shared.growth import ClassStatistics, with_empty_rows, with_room
+from .shared.growth import ClassStatistics, with_empty_rows, with_room, without
 from .shared.prototypes import class_means, cosines
 from .shared.reporters import NOBODY, OFFER, gram_triangle, no_reporters, offer, pick_reporters, upper
 from .shared.training import Losses, cosine, descend, optimised_values, trainable
@@ -232,8 +232,7 @@ class STSA(ClassStatistics):
         size = self.settings.random_features
         gram = state[GRAM].new_zeros(size, size).masked_scatter(upper(size), state[GRAM])
         weights = ridge_weights(gram + gram.triu(1).T, state[SUMS][: task.stop], self.settings.ridge)
-        kept = {name: tensor for name, tensor in state.items() if not name.startswith("cosine/")}
-        return kept | {"ridge/directions": functional.normalize(weights, eps=1e-100).float()}
+        return without(state, "cosine") | {"ridge/directions": functional.normalize(weights, eps=1e-100).float()}
 
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
         features = self.random_features(state, state["projection/matrix"], images)

@@ -7,10 +7,12 @@ from ffscil.backbones.cnn import FunctionalCNN
 from ffscil.method import LocalData, Method, Phase, Task, Tensors, Update, Upload
 from ffscil.tensors import group_of, grouped
 
+from .growth import without
 from .head_start import (
     MEANS_NOTE,
     START_COUNTS,
     START_MEANS,
+    START_TABLES,
     HeadStartSettings,
     linear_rows,
     no_means,
@@ -111,3 +113,7 @@ class GrowingClassifier(Method):
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
         model = group_of(state, MODEL)
         return head_logits(model, self.backbone.features(model, images))
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out the class means from which the head started."""
+        return without(state, *START_TABLES)

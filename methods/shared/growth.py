@@ -1,4 +1,4 @@
-"""Changes to a finished state of class statistics: room for more classes, and images that are added or taken out."""
+"""Changes to a finished state: room for more classes, images that are added or taken out, and parts left out."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,11 @@ from torch import Tensor
 from ffscil.method import LocalData, Method, Phase, Shape, Task, Tensors
 
 SUMMED = ("counts", "sums", "gram")  # the parts of a report that add up over images
+
+
+def without(state: Tensors, *parts: str) -> Tensors:
+    """Return the state without the groups and the single tensors that have these names."""
+    return {name: tensor for name, tensor in state.items() if name.partition("/")[0] not in parts}
 
 
 def with_empty_rows(table: Tensor, count: int, value: int = 0) -> Tensor:

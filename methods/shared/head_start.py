@@ -17,6 +17,7 @@ from .training import TrainingSettings
 
 MEANS = "class means"  # the name of the phase
 START_COUNTS, START_MEANS = "start_counts", "start/means"
+START_TABLES = (START_COUNTS, "start")  # the parts of the state that hold those two
 MEANS_NOTE = "its head starts the base task from federated class means (method.start_from_means)"
 MARGIN = 8.0
 LARGEST_COSINE_SCALE = 50  # longer rows, for classes that are nearly alike, would make the CNN's gradients explode
@@ -41,7 +42,7 @@ def no_means(*size: int) -> Tensors:
 
 
 def report_means(message: Tensors, data: LocalData, features: Callable[[Tensor], Tensor]) -> Update:
-    lacking = data.subset(message[START_COUNTS][data.labels] == 0)
+    lacking = data.subset(message[START_COUNTS][data.labels] == 0).distinct()
     if not len(lacking):
         return Update({})
     return Update(means_message(lacking.map(features), lacking.labels))

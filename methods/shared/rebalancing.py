@@ -25,6 +25,7 @@ from .gaussians import (
     rows_where,
     within_class_spread,
 )
+from .growth import without
 from .prompts import head_logits, linear_head
 from .prototypes import with_rows
 from .training import Losses, TrainingSettings, descend, optimised_values, set_rate, trainable
@@ -175,3 +176,7 @@ class Rebalancing(Method):
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
         logits = head_logits(state, self.features(group_of(state, NETWORK), images))
         return logits.masked_fill(~state["known"], -math.inf)[:, : latest.stop]
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out the clients' Gaussians. The mean of a single image is that image's feature."""
+        return without(state, "borrowed", *(f"gaussians{task.index}" for task in self.shape.tasks))

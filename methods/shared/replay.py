@@ -14,6 +14,7 @@ from ffscil.tensors import group_of, grouped
 
 from .averaging import fed_avg
 from .classifier import MODEL, GrowingClassifier
+from .growth import without
 from .head_start import MEANS, HeadStartSettings
 from .synthesis import Generator, Teacher
 
@@ -73,3 +74,7 @@ class DataFreeReplay(GrowingClassifier):
         model = group_of(state, MODEL)
         pool = self.synthesise(Teacher(self.backbone, model), state, task)
         return state | grouped(TEACHER, model) | {POOL: pool[: self.settings.pool_size]}
+
+    def for_release(self, state: Tensors) -> Tensors:
+        """Leave out the teacher and the synthetic images, which may resemble the clients' own."""
+        return without(super().for_release(state), TEACHER, "pool")
