@@ -40,7 +40,9 @@ def test_a_new_record_is_taken_at_its_word_on_real_sites(stored, read):
 
 def test_a_record_from_before_a_setting_ran_with_the_codes_default(stored, read):
     first = {key: stored["settings"][key] for key in FIRST_SETTINGS}
-    settings = read(stored | {"settings": first}).settings
+    record = read(stored | {"settings": first})
+    settings = record.full_settings
+    assert record.settings == first
     assert settings.keys() == code_defaults().keys() and first.items() <= settings.items()
     assert (settings["tf32"], settings["split.tasks"], settings["data.encoding"]) == (False, 0, "")
     teen = find_method("teen").info

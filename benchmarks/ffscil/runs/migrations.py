@@ -42,14 +42,14 @@ def code_defaults() -> dict[str, Any]:
     return flatten(RunSettings(split=SplitSettings(base_classes="auto", ways="auto")).model_dump())
 
 
-def with_later_settings(settings: Mapping[str, Any], method: MethodInfo) -> dict[str, Any]:
+def with_later_settings(settings: Mapping[str, Any], method: MethodInfo | None = None) -> dict[str, Any]:
     """Add the settings that came after a run. It ran with the code's defaults, whatever the presets say now."""
-    return code_defaults() | flatten({"method": method.defaults}) | dict(settings)
+    return code_defaults() | flatten({"method": method.defaults} if method else {}) | dict(settings)
 
 
 def migrated_record(record: Record) -> Record:
     """Give the record as a run of today would have written it."""
-    settings, variant = code_defaults() | record.settings, _variant_with_shot_rule(record)
+    settings, variant = record.settings, _variant_with_shot_rule(record)
     if _used_text_fallback(record):
         used = {ENCODER: settings[FALLBACK]}
         settings, variant = settings | used, variant | used

@@ -116,7 +116,7 @@ def wanted_fingerprints(plans: Iterable[RunPlan], records: Sequence[Record], dat
         for record in records_like(plan, records):
             # A report need not repeat the settings that let its runs accept their data.
             accepting = {"allow_partial": True, "skip_unreadable": record.settings["data.skip_unreadable"]}
-            accepting["encoding"] = plan.settings.data.encoding or record.settings["data.encoding"]
+            accepting["encoding"] = plan.settings.data.encoding or record.full_settings["data.encoding"]
             reading = plan.settings.data.model_copy(update=accepting)
             own_copies = stored.setdefault(plan.dataset, {}).setdefault(reading, set())
             if not record.is_reference:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from ffscil.errors import UserError
 from ffscil.protocol import metrics
 from ffscil.protocol.history import History, Tally
-from ffscil.runs.migrations import FIRST_SETTINGS, code_defaults, migrated_record
+from ffscil.runs.migrations import FIRST_SETTINGS, code_defaults, migrated_record, with_later_settings
 from ffscil.tasks import Shape, Task
 
 MOST_RECORD_BYTES = 200 * 10**6  # a run of the paper profile takes under 1 MB
@@ -75,7 +75,7 @@ class Record(History):
     profile: str
     dataset: str
     data_fingerprint: str
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # as stored, since the names of a report's files are made from them
     variant: dict[str, Any]
     shape: Shape
     never_held: list[int]
@@ -128,6 +128,11 @@ class Record(History):
             raise ValueError("never_held or holdings names a class that it does not have")
         if not all(0 <= client < self.clients for client in self.holdings):
             raise ValueError("holdings names a client that it does not have")
+
+    @property
+    def full_settings(self) -> dict[str, Any]:
+        """The settings, with those of the harness that came after this run at the values that it ran with."""
+        return with_later_settings(self.settings)
 
     @property
     def seed(self) -> int:
