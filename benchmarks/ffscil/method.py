@@ -207,6 +207,10 @@ class Upload:
     """Whether the message serves only to choose one reporter for each class."""
     others: Sequence[str] = ()
     """The names of all other tensors in the message."""
+    grams: Sequence[str] = ()
+    """Those of `others` whose last axis is the upper triangle of a Gram or covariance matrix."""
+    squares: Sequence[str] = ()
+    """Those of `others` that are sums of squares which the server divides by. Quantising never rounds one to zero."""
 
     def starts(self, download: Tensors) -> Tensors:
         """Give each trained tensor as the client received it, under its name in the upload."""
