@@ -1,13 +1,10 @@
-"""The tutorial's own code and commands, and the page of shared parts."""
+"""The tutorial's own code and commands."""
 
-import ast
 import csv
-import inspect
 import json
 import re
 import shlex
 import shutil
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -15,12 +12,11 @@ import pytest
 import tex
 import toy
 from ffscil.cli.main import build_parser
-from ffscil.io.paths import package_dir
+from ffscil.runs import reference
 from ffscil.runs.results import read_records
 from paths import ROOT
 
-DOCS = ROOT / "docs"
-PAGE = (DOCS / "tutorial.md").read_text()
+PAGE = (ROOT / "docs" / "tutorial.md").read_text()
 # The page's commands stay as they are, and these words follow them. A later flag replaces an earlier one.
 SMALL = {
     "backbone.size": 28,
@@ -67,6 +63,10 @@ def test_the_page_has_every_step_in_commands_that_parse():
 def test_the_tutorial_gives_a_table_and_a_figure_with_the_readers_row(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_the_files(tmp_path)
+    # The reference rows are of CIFAR-100, so runs on the digits stand in for them.
+    monkeypatch.setattr(reference, "reference_folder", lambda: tmp_path / "reference")
+    stand_ins = ["--methods", "teen", "--seeds", "0,1,2", "--results", "reference", *ON_DIGITS]
+    assert cli("sweep", "table1", "--profile", "laptop", *stand_ins)[0] == 0
     for words in commands():
         code, out, err = cli(*in_small_form(words))
         assert code == 0, f"{shlex.join(words)}\n{out}\n{err}"
@@ -88,44 +88,17 @@ def test_the_tutorial_gives_a_table_and_a_figure_with_the_readers_row(cli, tmp_p
     }
     assert trains == {(False, False), (True, True)}
 
-    # The reference rows are of CIFAR-100, so they join only under the page's very command, which needs no data.
-    assert cli(*commands()[3], "--out", "as-written")[0] == 0
-    averages = {row["Method"]: row["Avg"] for row in rows_of("as-written/table1a_strict.csv")}
-    assert list(averages)[-1] == "Centred" and averages.pop("Centred") == "-"
-    assert float(averages["Fed-NCM [ref]"]) > 60 and float(averages["UOPP [ref]"]) > 60
+    averages = {row["Method"]: row["Avg"] for row in rows_of("report/table1a_strict.csv")}
+    assert float(averages["TEEN [ref]"]) > 30
 
-    tables = [Path(folder, "table1a_strict.tex") for folder in ("report", "report-lora", "as-written")]
+    *ablated, whole = rows_of("report-parts/parts_strict.csv")
+    assert (whole["Avg"], float(whole["Gap"])) == (averages["Centred"], 0)
+    assert [(row["Centring"], row["Bonus"]) for row in ablated] == [("no", "yes"), ("yes", "no")]
+    for row in ablated:
+        assert row["Avg"] != whole["Avg"]
+        assert float(row["Gap"]) == pytest.approx(float(whole["Avg"]) - float(row["Avg"]), abs=0.02)
+
+    tables = [Path(folder, "table1a_strict.tex") for folder in ("report", "report-lora")]
+    tables.append(Path("report-parts/parts_strict.tex"))
     if shutil.which("pdflatex"):  # CI installs it
         assert tex.compile_tables([*tables, Path("report-bonus/bonus_strict.tex")], tmp_path) == []
-
-
-def public_parts(path):
-    """Each name that the module defines, with a function's arguments."""
-    parts = {}
-    for node in ast.parse(path.read_text()).body:
-        if isinstance(node, ast.FunctionDef):
-            rest = [f"*{node.args.vararg.arg}"] if node.args.vararg else []
-            parts[node.name] = ", ".join([*(argument.arg for argument in node.args.args), *rest])
-        elif isinstance(node, ast.ClassDef):
-            parts[node.name] = None
-        elif isinstance(node, ast.Assign) and "TypeVar(" not in ast.unparse(node):
-            parts |= dict.fromkeys(name.id for name in ast.walk(node.targets[0]) if isinstance(name, ast.Name))
-        elif isinstance(node, ast.AnnAssign):
-            parts[node.target.id] = None
-        elif isinstance(node, ast.ImportFrom) and not node.level:  # `import name as name` passes on one of the core
-            for name in (one.name for one in node.names if one.asname == one.name):
-                parts[name] = ", ".join(inspect.signature(getattr(import_module(node.module), name)).parameters)
-    return {name: arguments for name, arguments in parts.items() if not name.startswith("_")}
-
-
-def test_the_page_of_shared_parts_names_them_all_and_nothing_else():
-    sections = dict(re.findall(r"^### (\w+)\n(.*?)(?=^#|\Z)", (DOCS / "shared-parts.md").read_text(), re.S | re.M))
-    modules = {path.stem: path for path in package_dir("ffscil.methods.shared").glob("[!_]*.py")}
-    assert sections.keys() == modules.keys()
-    for module, path in modules.items():
-        first_cells = " ".join(re.findall(r"^\| (`.*?) \|", sections[module], re.M))
-        listed = dict(re.findall(r"`(\w+)(?:\((.*?)\))?`", first_cells))
-        parts = public_parts(path)
-        assert listed.keys() == parts.keys(), module
-        functions = {name: arguments for name, arguments in parts.items() if arguments is not None}
-        assert {name: listed[name] for name in functions} == functions

@@ -19,7 +19,7 @@ from paths import ROOT
 
 PAGE = (ROOT / "docs" / "using-a-model.md").read_text()
 DIGITS = {"dent": 0, "rust": 1, "scratch": 4, "sound": 7, "crack": 3}
-SMALL = ["--set", "backbone.size=56"]  # these words follow the page's `run`
+SMALL = ["--set", "backbone.size=56"]  # these words follow the page's `sweep`, `report` and `run`
 
 
 def commands():
@@ -46,7 +46,7 @@ def classes_by_folder(printed):
 
 def test_the_page_has_every_step_in_commands_that_parse():
     own = [words[1:] for words in commands() if words[0] == "ffscil"]
-    assert {words[0] for words in own} == {"data", "run", "predict", "pack", "learn"}
+    assert {words[0] for words in own} == {"data", "sweep", "report", "run", "predict", "pack", "learn"}
     assert all(build_parser().parse_args(words).handler for words in own)
 
 
@@ -62,9 +62,12 @@ def test_the_page_leads_from_photos_to_a_packed_model_with_a_new_class(cli, tmp_
             done = subprocess.run([sys.executable, *expanded], capture_output=True, text=True)
             code, out, err = done.returncode, done.stdout, done.stderr
         else:
-            code, out, err = cli(*expanded, *(SMALL if words[0] == "run" else []))
+            code, out, err = cli(*expanded, *(SMALL if words[0] in ("sweep", "report", "run") else []))
         assert code == 0, f"{shlex.join(words)}\n{out}\n{err}"
         printed[" ".join(words)] = out
+
+    (recommendation,) = Path("reports").rglob("recommendation.md")
+    assert all(label in recommendation.read_text() for label in ("Fed-NCM", "TEEN", "Fed-Calib"))
 
     before = classes_by_folder(printed["predict model inbox --unknown"])
     after = classes_by_folder(printed["predict model-2 inbox --unknown"])

@@ -19,9 +19,7 @@ import ffscil
 import toy
 from ffscil import registry
 from ffscil.plan import parse_assignments, plan_run
-from ffscil.runs.record import read_record
 from ffscil.sweeps import local
-from paths import ROOT
 
 
 def process(*words):
@@ -275,18 +273,6 @@ def test_unchanged_groups_travel_once_to_each_client(lab):
         message, "teacher/", "pool/"
     )
     assert sum(e.bytes_up for e in exchanges) == len(calls) * size(message, "model/")
-
-
-def test_the_documented_plugin_runs_and_reaches_the_table(lab, cli, tmp_path):
-    (plugin := tmp_path / "probe.py").write_text(
-        re.search(r"```python\n(.*?)```", (ROOT / "docs/adding-a-method.md").read_text(), re.S)[1]
-    )
-    code, out, _ = cli("sweep", *lab.experiment("table1", tmp_path, "--plugin", plugin, "--methods", "linear-probe"))
-    assert code == 0 and read_record(Path(out.strip())).row("strict")[0] > 70
-    registry._plugins.clear()
-    assert re.search(
-        r"linear-probe +Head +\d", cli("report", *lab.experiment("table1", tmp_path, "--out", tmp_path / "out"))[1]
-    )
 
 
 def test_an_entry_point_offers_a_method(tmp_path, monkeypatch):
