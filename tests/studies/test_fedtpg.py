@@ -5,16 +5,16 @@ import pytest
 import torch
 
 import toy
+from ffscil.backbones import hub
 from ffscil.backbones.loading import CPU
-from ffscil.studies.fedtpg.collection import client_blocks
-from ffscil.studies.fedtpg.coop import read_collection
-from ffscil.studies.fedtpg.generator import PromptGenerator
+from ffscil.errors import UserError
+from ffscil.studies.fedtpg.clip import MEAN, aligned_stand_in, stated_normalisation
+from ffscil.studies.fedtpg.data import client_blocks, digit_collections, read_collection
 from ffscil.studies.fedtpg.settings import TpgSettings
-from ffscil.studies.fedtpg.stand_in import aligned_stand_in, digit_collections
 from ffscil.studies.fedtpg.study import FedTpg
-from ffscil.studies.fedtpg.training import Problem, PromptFederation, knowledge_loss
+from ffscil.studies.fedtpg.training import Problem, PromptFederation, PromptGenerator, knowledge_loss
 from ffscil.studies.record import read_study_records
-from ffscil.studies.trial import Trial, rounds
+from ffscil.studies.run import Trial, rounds
 from ffscil.tensors import digest
 from tex import check_report
 
@@ -128,6 +128,9 @@ def test_a_clip_folder_with_split_files_and_with_class_folders(clip, cli, tmp_pa
     check_report(tmp_path / "out", "coop_summary", "folder_bars")
     records = read_study_records(tmp_path, "fedtpg")
     assert len(records) == 8 and str(tmp_path) not in "".join(record.model_dump_json() for record in records)
+    assert {len(record.provenance["weights_hash"]) for record in records} == {16}
+    (tmp_path / "clip" / "preprocessor_config.json").write_text('{"image_mean": [0.5, 0.5, 0.5]}')
+    assert cli("sweep", *common, *data, "--dry-run")[1].count("to do") == 4
     next(images.rglob("*.png")).unlink()
     assert "do not exist" in cli("sweep", *common, "--data", tmp_path / "coop")[2]
 
@@ -141,3 +144,14 @@ def test_aircrafts_lists(tmp_path):
         (tmp_path / "images" / f"{number}.jpg").touch()
     collection, _ = read_collection(tmp_path / "variants.txt", STUDY.description["coop"], "{}")
     assert (collection.classes, collection.train.labels.tolist()) == (["Cessna 172", "A300"], [1, 0])
+
+
+def test_a_normalisation_is_never_guessed_for_want_of_a_network(monkeypatch):
+    def offline(*_):
+        raise OSError("no network")
+
+    monkeypatch.setattr(hub, "optional_file", offline)
+    with pytest.raises(UserError, match="how its images are normalised"):
+        stated_normalisation("lab/clip")
+    monkeypatch.setattr(hub, "optional_file", lambda *_: None)
+    assert stated_normalisation("lab/clip")[0] == MEAN

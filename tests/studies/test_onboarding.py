@@ -15,11 +15,18 @@ from ffscil.registry import studies
 from ffscil.studies.onboarding.bundle import read_bundle
 from ffscil.studies.onboarding.csv_table import read_table
 from ffscil.studies.onboarding.data import Table, split
-from ffscil.studies.onboarding.federation import Records, fisher_sums, histogram_quantile, score_histogram
+from ffscil.studies.onboarding.federation import (
+    Records,
+    fisher_sums,
+    histogram_quantile,
+    layer,
+    logits,
+    novelty,
+    score_histogram,
+)
 from ffscil.studies.onboarding.joining import Screening, ewc_loss, expand, group, lwf_loss, retain
-from ffscil.studies.onboarding.networks import layer, logits, novelty
-from ffscil.studies.onboarding.scoring import matched_classes
 from ffscil.studies.onboarding.settings import OnboardingSettings
+from ffscil.studies.onboarding.study import matched_classes
 from ffscil.studies.record import read_study_records
 from tex import check_report
 
@@ -227,3 +234,39 @@ def test_with_no_arriving_class_the_bundle_has_them_all(study, cli, tmp_path):
     code, directory, _ = cli("sweep", *words)
     assert code == 0 and read_bundle(tmp_path / directory.strip()).classes == NAMES
     assert "The base federation" in cli("report", *words, "--out", tmp_path / "out")[1]
+    assert read_bundle(tmp_path / directory.strip()).state["classes/counts"].tolist() == [60] * 5
+
+
+def test_only_the_output_of_an_earlier_onboarding_is_replaced(study, cli, tmp_path):
+    records = write(tmp_path / "site.csv", [COLUMNS, *blobs([0], 3, 2)])
+    for name in ("answers.csv", "bundle.safetensors"):
+        (folder := tmp_path / name.partition(".")[0]).mkdir()
+        (folder / name).write_text("mine")
+        code, _, said = cli("onboard", study.bundle, records, "--out", folder)
+        assert code == 2 and name in said and [path.read_text() for path in folder.iterdir()] == ["mine"]
+    assert [cli("onboard", study.bundle, records)[0] for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "counter",
+    [
+        lambda row: row + 500 * (row // 60),
+        lambda row: row % 60,
+        lambda row: 900 - 3 * row,
+        lambda row: 1_700_000_000 + 10 * row,
+    ],
+)
+def test_ids_and_times_are_never_learned(cli, tmp_path, counter):
+    rows = [[counter(at), *row, NAMES[at // 60]] for at, row in enumerate(blobs(range(5), 60, 0))]
+    data = write(tmp_path / "data.csv", [["Weld", *COLUMNS, "label"], *rows])
+    words = ["sweep", "onboarding", "--profile", "demo", "--data", data, "--results", tmp_path, "--dry-run"]
+    code, _, said = cli(*words)
+    assert code == 2 and """--set 'ignore_columns=["Weld"]'""" in said
+    assert cli(*words, "--set", 'ignore_columns=["Weld"]')[0] == 0
+
+
+def test_two_possible_label_columns_are_not_guessed_between(tmp_path):
+    table = read_table(write(tmp_path / "data.csv", [["x", "y", "Class", "Fault"], [0.5, 2, 1, "ball"]]))
+    with pytest.raises(UserError, match="class, fault"):
+        table.label_column("")
+    assert table.label_column("", ["Class"]) == table.label_column("fault") == "Fault"

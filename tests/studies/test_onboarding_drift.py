@@ -2,7 +2,6 @@
 
 import csv
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,16 +9,15 @@ import pytest
 import torch
 
 import toy
-from drifting import STEADY, Federation, plant, without_summaries, write
-from ffscil.studies.onboarding.bundle import read_bundle
+from drifting import STEADY, Federation, plant, write
+from ffscil.studies.onboarding.bundle import ClassSummaries, read_bundle, stored_summaries
 from ffscil.studies.onboarding.drift import find_drift
-from ffscil.studies.onboarding.drift_columns import ClassEvidence, fit_columns
-from ffscil.studies.onboarding.estimated_summaries import estimated_summaries
-from ffscil.studies.onboarding.networks import logits_of
-from ffscil.studies.onboarding.summaries import ClassSummaries, stored_summaries
+from ffscil.studies.onboarding.drift_search import ClassEvidence, fit_columns
+from ffscil.studies.onboarding.federation import logits_of
 from ffscil.tensors import group_of
+from paths import TESTS
 
-RELEASED = Path(__file__).parents[1] / "released" / "stored"
+RELEASED = TESTS / "released" / "stored"
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +106,7 @@ def test_a_correction_is_offered_helps_and_is_kept(federation, onboard):
     values[0, 3] = 1e15  # a failed reading must not hide the drift, nor merge the groups
     plain, corrected = onboard(values), onboard(values, "--correct", out="corrected")
     assert "shift" in plain.said and "--correct" in plain.said and "probably no new class" in plain.said
+    assert np.mean(plain.statuses[labels < 4] == "grouped") <= 0.05  # the threshold's own false alarms
     readings = {name: float(size) for name, size in re.findall(r"  (sensor \d+: ).* \(\w+ (\S+)\)", plain.said)}
     assert readings == pytest.approx({"sensor 9: ": 40, "sensor 10: ": 3}, rel=0.03)
     assert old_accuracy(plain, labels) < 0.3 and old_accuracy(corrected, labels) > 0.9
@@ -138,20 +137,25 @@ def test_lost_prototypes_are_named(federation, onboard, weight):
     assert ("do not keep their classes" in result.said) == bool(lost)
 
 
-def test_class_means_are_worked_back_from_the_prototypes(federation):
-    bundle = read_bundle(federation.path)
-    estimated = estimated_summaries(without_summaries(bundle).state)
-    assert estimated.means == pytest.approx(stored_summaries(bundle.state).means, abs=0.15)
-
-
-def test_a_released_bundle_is_checked_and_corrected(onboard):
+def test_a_bundle_without_summaries_onboards_and_says_how_to_get_the_drift_check(onboard, cli, tmp_path):
     (bundle,) = RELEASED.rglob("bundle.safetensors")
-    values = np.loadtxt(RELEASED / "site.csv", delimiter=",", skiprows=1)
-    steady = onboard(values, bundle=bundle)
-    values[:, 5] += 12
-    drifted = onboard(values, "--correct", bundle=bundle)
-    assert "shift" not in steady.said and "shift" in drifted.said and "(1 of 6)" in drifted.said
-    assert drifted.classes.tolist() == steady.classes.tolist()
+    result = onboard(np.loadtxt(RELEASED / "site.csv", delimiter=",", skiprows=1), bundle=bundle)
+    with (RELEASED / "site-answers.csv").open() as file:
+        assert result.classes.tolist() == [row["class"] for row in csv.DictReader(file)]
+    assert "train a new bundle" in result.said and "shift" not in result.said
+    code, _, said = cli("onboard", bundle, RELEASED / "site.csv", "--correct", "--out", tmp_path / "corrected")
+    assert code == 2 and "train a new bundle" in said and not (tmp_path / "corrected").exists()
+
+
+@pytest.mark.parametrize("new_records", [0, 8])
+@pytest.mark.parametrize("move", [0, 0.3])
+def test_the_tails_of_known_classes_form_no_new_class(federation, onboard, move, new_records):
+    known = np.concatenate(federation.later[:4]) + move * np.array([0, 0, *[1] * 10])
+    result = onboard(np.concatenate([known, federation.later[4][:new_records]]))
+    assert (result.statuses[: len(known)] == "flagged").sum() >= 4  # enough to form a group
+    # The plant has heavy tails, and a far outlier may join a true new class.
+    assert np.mean(result.statuses[: len(known)] == "grouped") <= (0.01 if new_records else 0)
+    assert result.classes[len(known) :].tolist() == ["new-1"] * new_records
 
 
 @pytest.mark.parametrize("count", [1, 7])

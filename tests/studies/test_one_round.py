@@ -11,16 +11,23 @@ import torch
 import toy
 from ffscil.backbones.loading import CPU
 from ffscil.federation.checkpoint import Checkpoint
-from ffscil.studies import trial as trials
-from ffscil.studies.one_round.algebra import Episode, adapt, certainty, predict, ridge_fit, shift_discount
-from ffscil.studies.one_round.cases import METHODS, law
-from ffscil.studies.one_round.channel import clipped_and_noised, dequantised, quantised
-from ffscil.studies.one_round.population import Classes, Pools
+from ffscil.studies import run as trials
+from ffscil.studies.one_round.data import Classes, Pools
+from ffscil.studies.one_round.learners import (
+    Episode,
+    adapt,
+    certainty,
+    clipped_and_noised,
+    dequantised,
+    predict,
+    quantised,
+    ridge_fit,
+    shift_discount,
+)
 from ffscil.studies.one_round.report import energy, law_slope
-from ffscil.studies.one_round.scoring import probability_scores
-from ffscil.studies.one_round.settings import OneRoundSettings
-from ffscil.studies.one_round.study import OneRound
-from ffscil.studies.trial import Trial
+from ffscil.studies.one_round.settings import METHODS, OneRoundSettings, law
+from ffscil.studies.one_round.study import OneRound, probability_scores
+from ffscil.studies.run import Trial
 from tex import check_report
 
 STUDY = OneRound("one-round")
@@ -135,6 +142,11 @@ def test_sweep_and_report(cli, tmp_path):
     assert code == 0 and "runs are missing" in shown
     assert cli("sweep", *words)[0] == cli("report", *words, "--out", tmp_path / "out")[0] == 0
     check_report(tmp_path / "out", "synthetic_law", "synthetic_law_plot")
-    for mistake, cause in [("rnak=2", "Did you mean 'rank'"), ("bits=3", "bits is 3"), ("rank=99", "width must")]:
+    for mistake, cause in [
+        ("rnak=2", "Did you mean 'rank'"),
+        ("bits=3", "bits is 3"),
+        ("rank=99", "width must"),
+        ("noise=1", "Set clip too"),
+    ]:
         code, _, said = cli("sweep", *words, "--set", mistake)
         assert code == 2 and cause in said

@@ -2,25 +2,29 @@
 
 import json
 import shutil
-from argparse import Namespace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import toy
 from ffscil.io.files import hash_json
-from ffscil.studies.fedtpg.coop import read_collection
+from ffscil.registry import find_profile
+from ffscil.studies import sources
+from ffscil.studies.fedtpg.data import read_collection
 from ffscil.studies.fedtpg.settings import TpgSettings
 from ffscil.studies.fedtpg.study import FedTpg
-from ffscil.studies.image_features import ImageFeatures
+from ffscil.studies.sources import ImageFeatures
+from ffscil.studies.study import StudyRequest
+from ffscil.tensors import digest
 
 LEAK = "1 of 41 test images are copies of training images"
 
 
 def setup_for(dataset, data):
-    args = Namespace(profile="laptop", set=[], seeds=[], dataset=dataset, data=str(data))
-    return FedTpg("fedtpg").setups(args)[0]
+    return FedTpg("fedtpg").setups(StudyRequest("laptop", dataset, str(data)))[0]
 
 
 def source_of(setup):
@@ -65,3 +69,27 @@ def test_a_leak_reaches_the_terminal_and_the_notes(tmp_path, capsys):
     assert LEAK in source_of(setup).notes[0] and LEAK in capsys.readouterr().err
     ImageFeatures(setup)
     assert LEAK in capsys.readouterr().err
+
+
+def test_an_edit_that_keeps_a_coop_files_size_makes_other_runs(tmp_path):
+    write_coop(tmp_path, 1, np.uint8)
+    before = source_of(setup_for("coop", tmp_path))
+    Image.fromarray(np.zeros((8, 8), np.uint8)).save(tmp_path / "train0.tif")
+    after = source_of(setup_for("coop", tmp_path))
+    assert before.fingerprint == after.fingerprint and before.extras != after.extras
+
+
+def test_image_features_are_keyed_by_the_profiles_backbone_and_its_weights(tmp_path, monkeypatch):
+    toy.write_folders(tmp_path)
+
+    def weights_hash(size, seed):
+        torch.manual_seed(seed)
+        # The same name and settings, as when the file under a hub name changes.
+        vit = SimpleNamespace(checkpoint_hash=digest({"w": torch.randn(2)}), normalisation={})
+        monkeypatch.setattr(sources, "load_backbone", lambda *_: vit)
+        monkeypatch.setattr(sources, "PromptedViT", SimpleNamespace)
+        monkeypatch.setitem(find_profile("laptop").settings["backbone"], "size", size)
+        return ImageFeatures(setup_for("folder", tmp_path)).source(list).inputs_hash
+
+    assert weights_hash(112, 0) == weights_hash(112, 0)
+    assert len({weights_hash(112, 0), weights_hash(112, 1), weights_hash(224, 0)}) == 3

@@ -1,28 +1,14 @@
-"""Joining sites with and without drift. As a script, it prints the figures of docs/onboarding.md.
-
-python tests/studies/drifting.py DIR/bearings/cwru_features.csv 10 11 12      # the seeds
-"""
+"""Joining sites with and without drift, for the tests and for benchmarks/scripts/onboarding_drift.py."""
 
 import contextlib
 import csv
 import io
-import sys
-import tempfile
-from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
-from sklearn import datasets
 
 from ffscil.cli.main import main
-from ffscil.studies.onboarding.bundle import read_bundle
-from ffscil.studies.onboarding.csv_table import read_table
-from ffscil.studies.onboarding.drift import find_drift
-from ffscil.studies.onboarding.estimated_summaries import estimated_summaries
-from ffscil.studies.onboarding.joining import screen
-from ffscil.studies.onboarding.summaries import stored_summaries
 
 STEADY = ["known", "mixed", "mostly new", "only new", "one new", "one known", "skewed", "few"]
 DRIFTS = ["offset", "offsets", "all offsets", "gains", "all gains", "unit", "gradual", "half", "ageing"]
@@ -117,75 +103,3 @@ class Federation:
             "ageing": part * np.exp(ageing[labels]),
         }[kind]
         return values, labels, moved.tolist()
-
-
-def without_summaries(bundle):
-    return replace(bundle, state={name: t for name, t in bundle.state.items() if not name.startswith("classes/")})
-
-
-def measure(federation, random, table, figures):
-    bundle = read_bundle(federation.path)
-    plain = without_summaries(bundle).state
-    for kind in STEADY + DRIFTS:
-        values, labels, moved = federation.site(kind, random)
-        values = torch.tensor(values).float()
-
-        def right(values, labels=labels):
-            screening = screen(bundle.state, values)
-            return 100 * (~screening.flagged & (screening.logits.argmax(1) == torch.tensor(labels))).numpy()
-
-        if kind == STEADY[0]:
-            estimated = estimated_summaries(plain)
-        drift = find_drift(bundle.state, stored_summaries(bundle.state), values)
-        found = {"warned": drift is not None, "warned, no summaries": find_drift(plain, estimated, values) is not None}
-        if moved or kind == "mixed":
-            corrected = drift.corrected if drift and drift.correction_helps else values
-            found["right"], found["corrected"] = (right(v)[labels < federation.old].mean() for v in (values, corrected))
-        if moved and drift:
-            named = set(np.flatnonzero(drift.moves.sizes).tolist())
-            found["moved that are named"] = 100 * len(named & set(moved)) / len(moved)
-            found["named that moved"] = 100 * len(named & set(moved)) / len(named)
-        if moved and drift and drift.correction_helps:
-            found["offered"], found["harmed"] = True, bool(found["corrected"] < found["right"])
-        for row in (kind, f"{table}, {'drift' if moved else 'steady'}"):
-            for name, value in found.items():
-                figures[row][name].append(value)
-
-
-def through_the_command(federation, random, folder, figures):
-    """Old and new accuracy of answers.csv. A group stands for its commonest class."""
-    for kind in ("mixed", "offsets", "all gains", "gradual", "half"):
-        values, labels, _ = federation.site(kind, random)
-        records, is_old = write(folder / "site.csv", federation.columns, values), labels < federation.old
-        for flags in ([], ["--correct"]):
-            with Path(command("onboard", federation.path, records, *flags), "answers.csv").open() as file:
-                names = np.array([row["class"] for row in csv.DictReader(file)])
-            meant = {name: Counter(labels[names == name]).most_common(1)[0][0] for name in set(names) if "new" in name}
-            row = figures[" ".join(["command", kind, *flags])]
-            row["old"].append(100 * np.mean([names[at] == f"c{labels[at]}" for at in np.flatnonzero(is_old)]))
-            row["new"].append(100 * np.mean([meant.get(names[at]) == labels[at] for at in np.flatnonzero(~is_old)]))
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    file = read_table(Path(sys.argv[1]))
-    bearings = file.numbers(file.columns[:-1]).astype(float), np.array(file.texts("fault"))
-    figures = defaultdict(lambda: defaultdict(list))
-    for seed in map(int, sys.argv[2:]):
-        random = np.random.default_rng(seed)
-        tables = {"bearings": (*bearings, 3), "plant": (*plant(random), 3), "gas": (*gas(random), 2)}
-        for name, new in (("digits", 3), ("wine", 1)):
-            values, labels = getattr(datasets, f"load_{name}")(return_X_y=True)
-            order = random.permutation(len(labels))  # their files are sorted by writer and by vintage
-            tables[name] = values[order], labels[order], new
-        for name, table in tables.items():
-            with tempfile.TemporaryDirectory() as folder:
-                federation = Federation.trained(Path(folder), *table, random)
-                measure(federation, random, name, figures)
-                if name == "bearings":
-                    through_the_command(federation, random, Path(folder), figures)
-    for row, cells in figures.items():
-        shown = {
-            k: f"{sum(v)} of {len(v)}" if isinstance(v[0], bool) else f"{np.mean(v):.0f}" for k, v in cells.items()
-        }
-        print(f"{row}: {shown}")

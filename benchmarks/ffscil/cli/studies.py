@@ -1,17 +1,18 @@
-"""The commands that only a companion study has. `sweep` and `report` serve the studies too."""
+"""The companion studies' side of `sweep` and `report`, and the command `onboard`."""
+
+from __future__ import annotations
 
 from argparse import Namespace
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ffscil.cli.options import (
-    Commands,
-    as_path,
-    command,
-)
+from ffscil.cli.options import Commands, as_path, command
 from ffscil.errors import UserError, match_name
-from ffscil.registry import studies
+from ffscil.plan import parse_assignments, with_dotted_keys
+from ffscil.registry import find_profile, studies
 from ffscil.runs.reference import refuse_for_study
+
+if TYPE_CHECKING:
+    from ffscil.studies.study import Study, StudyRequest
 
 
 def is_study(name: str) -> bool:
@@ -22,29 +23,49 @@ def is_study(name: str) -> bool:
     return True
 
 
-def _study(args: Namespace) -> Any:
+def _study_and_request(args: Namespace) -> tuple[Study, StudyRequest]:
+    from ffscil.studies.record import study_class
+    from ffscil.studies.study import StudyRequest
+
     if args.reference:
         refuse_for_study(args.experiment)
     name = match_name("study", args.experiment, studies())
-    module, _, kind = studies()[name]["class"].rpartition(".")
-    return getattr(import_module(module), kind)(name)
+    if getattr(args, "tuned", []) or getattr(args, "ours", None):
+        raise UserError(f"{name} is a study, and only experiments take --tuned and --ours. Leave them out.")
+    profile = find_profile(args.profile).name
+    request = StudyRequest(profile, args.dataset, args.data, args.methods, args.seeds, args.set, args.all_results)
+    return study_class(name)(name), request
 
 
 def sweep_study(args: Namespace) -> int:
-    return _study(args).sweep(args) or 0
+    study, request = _study_and_request(args)
+    if args.ray or args.cpus or args.gpus or args.memory:
+        raise UserError(f"The study {study.name} runs in this process. Leave out --ray and its requests.")
+    if args.dry_run:
+        study.dry_run(request)
+        return 0
+    return study.sweep(request)
 
 
 def report_study(args: Namespace) -> None:
-    study = _study(args)
+    from ffscil.reporting.render.delivery import DEFAULT_REPORTS, deliver
+    from ffscil.tracking.tracker import Tracker
+
+    study, request = _study_and_request(args)
     if args.wrong_images:
         raise UserError(f"{args.experiment} is a study, and has no sheet of wrong images. Leave the flag out.")
-    study.report(args)
+    document, folder = study.report(request), args.out or DEFAULT_REPORTS / request.profile / study.name
+    deliver(document, folder)
+    if args.wandb:
+        Tracker(args.results, study.name).log_report(document, folder)
 
 
-def onboard(args: Namespace) -> int | None:
-    from ffscil.studies.onboarding.command import onboard as onboard_records
+def onboard(args: Namespace) -> None:
+    from ffscil.studies.onboarding.command import onboard_records
 
-    return onboard_records(args)
+    folder = args.out or args.records.with_name(f"{args.records.stem}-onboarded")
+    onboard_records(args.bundle, args.records, folder, with_dotted_keys(parse_assignments(args.set)), args.correct)
+    print(folder)
 
 
 def add_commands(commands: Commands) -> None:

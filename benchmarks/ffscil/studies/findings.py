@@ -31,6 +31,8 @@ def draw_series(axes: Axes, x: Sequence[float], y: Sequence[float], name: str, i
 
 @dataclass(frozen=True)
 class Findings:
+    """The chosen records, which also supply the caption and the notes of each table that is added."""
+
     document: Document
     settings: Mapping[str, Any]
     overrides: Mapping[str, Any]
@@ -39,7 +41,7 @@ class Findings:
     warnings: Sequence[str] = ()  # for every table
 
     def of(self, **changes: Any) -> list[StudyRecord]:
-        """The records of one case, by seed."""
+        """Give the records of the case with these changes, in the order of their seeds."""
         wanted = with_paths_hashed({**self.settings, **changes})
         return sorted((record for record in self.records if record.settings == wanted), key=lambda record: record.seed)
 
@@ -57,7 +59,7 @@ class Findings:
 
     @property
     def _fewest_seeds(self) -> int:
-        """Of any case that has a run."""
+        """Count the seeds of the case that has fewest, among those with a run."""
         return min(Counter(hash_json(record.settings) for record in self.records).values())
 
     @property

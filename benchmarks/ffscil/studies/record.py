@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ffscil.protocol.history import Stored, Tally
 from ffscil.registry import studies
 from ffscil.runs.record import RECORD_FILE, damaged, read_stored, require_keys
+
+if TYPE_CHECKING:
+    from ffscil.studies.study import Study
 
 FORMAT_VERSION = 1
 STUDIES_DIR = "studies"  # below the results folder
@@ -16,6 +18,8 @@ CURE = "Restore it, or delete it and repeat the sweep."
 
 
 class StudyRecord(Stored):
+    """A finished run of a study. Each study decides what its `figures` hold."""
+
     format_version: int
     run: str
     study: str
@@ -35,11 +39,16 @@ class StudyRecord(Stored):
     provenance: dict[str, Any]
     finished: str
 
+    @property
+    def inputs_hash(self) -> str:
+        """Give the run's `Source.inputs_hash`, which is empty if it had none or did not record it."""
+        return str(self.provenance.get("inputs_hash", ""))
 
-def stored_checks(study: str) -> ModuleType:
-    """The module `stored` beside a study's class, with `check_figures` and, if runs leave files, `check_files`."""
-    package = studies()[study]["class"].rsplit(".", 2)[0]
-    return import_module(f"{package}.stored")
+
+def study_class(name: str) -> "type[Study]":
+    """Import the class that a study's TOML file names."""
+    module, _, kind = studies()[name]["class"].rpartition(".")
+    return getattr(import_module(module), kind)
 
 
 def read_study_record(path: Path) -> StudyRecord:
@@ -51,14 +60,14 @@ def read_study_record(path: Path) -> StudyRecord:
         require_keys("settings", record.settings, about.get("first_settings", []))
         # A record from before a setting existed ran with its default.
         record = record.model_copy(update={"settings": about["defaults"] | record.settings})
-        stored_checks(record.study).check_figures(record)
+        study_class(record.study).check_figures(record)
     except ValueError as error:
         raise damaged(path, error, CURE) from error
     return record
 
 
 def read_study_records(results: Path | Sequence[Path], study: str) -> list[StudyRecord]:
-    """Oldest first. A run that is stored twice counts once, by the copy that finished last."""
+    """Read a study's records, oldest first. A run that is stored twice counts once, by the copy that finished last."""
     folders = [results] if isinstance(results, Path) else results
     paths = [path for folder in folders for path in (folder / STUDIES_DIR / study).glob(f"*/{RECORD_FILE}")]
     records = sorted(map(read_study_record, paths), key=lambda record: record.finished)

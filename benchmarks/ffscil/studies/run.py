@@ -1,31 +1,97 @@
-"""One run of a study: its directory, and the way to a finished record."""
+"""One run of a study: its round loop on the harness's exchanges and checkpoints, its directory and its record."""
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ffscil.devices import choose_compute
+from ffscil.devices import Compute, choose_compute
 from ffscil.errors import RunFailed, UserError
+from ffscil.federation.checkpoint import Checkpoint
+from ffscil.federation.server import Server
+from ffscil.federation.simulation import simulate_exchange
+from ffscil.federation.steps import Steps
 from ffscil.io.console import say
 from ffscil.io.files import write_atomic
 from ffscil.io.paths import with_paths_hashed
+from ffscil.method import TRAIN, Phase, Task
 from ffscil.plan import describe
-from ffscil.runs.identity import run_identity, run_lock
+from ffscil.randomness import derive_seed, stream
+from ffscil.runs.identity import CHECKPOINT_DIR, run_identity, run_lock
 from ffscil.runs.provenance import provenance
 from ffscil.runs.record import RECORD_FILE
 from ffscil.settings import validated
-from ffscil.studies.record import FORMAT_VERSION, STUDIES_DIR, StudyRecord, read_study_record, stored_checks
-from ffscil.studies.trial import Trial
+from ffscil.studies.record import FORMAT_VERSION, STUDIES_DIR, StudyRecord, read_study_record
+from ffscil.tensors import Tensors
 
 if TYPE_CHECKING:
-    from ffscil.studies.study import Changes, Setup, Source, Study
+    from ffscil.studies.sources import Setup, Source
+    from ffscil.studies.study import Changes, Study
+
+COMMIT_SECONDS = 5.0  # a study's round may take milliseconds, far less than a commit
+
+
+def rounds(count: int, name: str = TRAIN) -> list[Phase]:
+    return [Phase(Task(0, 0, 0, count), index, name) for index in range(count)]
+
+
+def drawn_clients(seed: int, round_index: int, clients: int, count: int) -> list[int]:
+    return sorted(stream(seed, "clients", 0, round_index).choice(clients, count, replace=False).tolist())
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a study measures with: the run's directory, its seed, its device and its round loop."""
+
+    directory: Path
+    seed: int
+    compute: Compute
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.directory / CHECKPOINT_DIR, self.compute.device)
+
+    def seeded(self, purpose: str) -> Any:
+        return self.compute.step(derive_seed(self.seed, purpose))
+
+    def federate(
+        self,
+        steps: Steps,
+        initial_state: Callable[[], Tensors],
+        phases: Sequence[Phase],
+        clients: Callable[[Phase], Iterable[tuple[int, Any]]],
+    ) -> Tensors:
+        """Run all phases and return the final state. A run with a checkpoint goes on from there."""
+        checkpoint = self.checkpoint
+        server = Server(steps, checkpoint, self.compute, self.seed)
+        if checkpoint.exists:
+            checkpoint.verify()
+            say(f"resuming after exchange {checkpoint.manifest.phase} of {len(phases)}")
+            state = checkpoint.state()
+        else:
+            with server.step("initial state"):
+                state = server.result(initial_state)
+        committed = time.monotonic()
+        for position in range(checkpoint.manifest.phase, len(phases)):
+            state = simulate_exchange(server, state, phases[position], clients(phases[position]))
+            if time.monotonic() - committed > COMMIT_SECONDS:
+                checkpoint.commit(state, 0, position + 1)
+                say(f"  exchange {position + 1} of {len(phases)}")
+                committed = time.monotonic()
+        checkpoint.manifest.private.clear()
+        checkpoint.commit(state, 0, len(phases))
+        return state
 
 
 @dataclass(frozen=True)
 class StudyRun:
+    """One case of a study, under one seed."""
+
     study: Study
     setup: Setup
     source: Source
@@ -43,22 +109,29 @@ class StudyRun:
 
     @property
     def directory(self) -> Path:
-        """A setting counts only where it departs from its default, so a new one leaves stored runs valid."""
+        """Name the run after all that it depends on, so that no checkpoint or record serves other weights."""
+        plain = self._directory_with([])
+        # A finished run that did not record its weights stays valid.
+        if (not self.source.extras and (plain / RECORD_FILE).exists()) or not self.source.inputs_hash:
+            return plain
+        return self._directory_with([self.source.inputs_hash])
+
+    def _directory_with(self, hashes: list[str]) -> Path:
+        # A setting counts only where it departs from its default, so a new one leaves stored runs valid.
         about, setup = self.study.description, self.setup
         at_default = {key for key, value in about["defaults"].items() if self.settings[key] == value}
         ignored = at_default - set(about.get("first_settings", []))
-        identity = run_identity([self.study.version, self.source.fingerprint], self.settings, ignored)
+        identity = run_identity([self.study.version, self.source.fingerprint], self.settings, ignored, hashes)
         name = f"{setup.dataset}_{setup.profile}_seed{self.seed}_{identity}"
         return self.results / STUDIES_DIR / self.study.name / name
 
     def is_finished(self) -> bool:
-        """With its record, and with the other files that a run leaves."""
+        """Tell whether the run has its record, and the other files that it should leave."""
         if not (self.directory / RECORD_FILE).exists():
             return False
         read_study_record(self.directory / RECORD_FILE)
         try:
-            if check_files := getattr(stored_checks(self.study.name), "check_files", None):
-                check_files(self.directory)
+            self.study.check_files(self.directory)
         except UserError:
             return False
         return True
@@ -93,11 +166,12 @@ class StudyRun:
             bytes_up=sum(exchange.bytes_up for exchange in exchanges),
             losses=[float(f"{sum(one.losses.values()):.4g}") for one in exchanges if one.losses],
             notes=self.source.notes,
-            provenance=provenance(trial.compute),
+            provenance=provenance(trial.compute)
+            | {"weights_hash": self.source.weights_hash, "inputs_hash": self.source.inputs_hash},
             finished=datetime.now(UTC).isoformat(timespec="microseconds"),
         )
         try:
-            stored_checks(self.study.name).check_figures(record)
+            self.study.check_figures(record)
         except ValueError as error:
-            raise RunFailed("Some of its figures are not finite numbers. Lower the learning rates.") from error
+            raise RunFailed("Some of its results are not finite numbers. Lower the learning rates.") from error
         write_atomic(trial.directory / RECORD_FILE, record.model_dump_json() + "\n")

@@ -1,10 +1,10 @@
-"""What a study declares, and how a command's flags become its runs and its report."""
+"""What a study declares, and how a request becomes its runs and its report."""
 
 from abc import ABC, abstractmethod
-from argparse import Namespace
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,7 +16,6 @@ from ffscil.io.files import hash_json, require_writable
 from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import checked_overrides, parse_assignments, with_dotted_keys
 from ffscil.registry import datasets, find_profile, studies
-from ffscil.reporting.render.delivery import DEFAULT_REPORTS, deliver
 from ffscil.reporting.render.document import Document
 from ffscil.reporting.sources import other_copy_warning
 from ffscil.runs.identity import finished_copy
@@ -24,46 +23,38 @@ from ffscil.runs.on_disk import copies_meant, is_named, read_if_present
 from ffscil.settings import DataSettings, Section, validated
 from ffscil.studies.findings import Findings
 from ffscil.studies.record import StudyRecord, read_study_records
-from ffscil.studies.run import StudyRun
-from ffscil.studies.trial import Trial
-from ffscil.sweeps.dry_run import absence_remark, check_could_write, check_device_name
+from ffscil.studies.run import StudyRun, Trial
+from ffscil.studies.sources import Setup, Source
+from ffscil.sweeps.dry_run import (
+    WeightsAbsent,
+    absence_remark,
+    cached_weights_only,
+    check_could_write,
+    check_device_name,
+)
 from ffscil.sweeps.local import conclude, run_in_turn
 from ffscil.sweeps.request_checks import stated_seeds
-from ffscil.tracking.tracker import Tracker
 
 Changes = dict[str, Any]
-READING_KEYS = ("order", "pixel_range")  # of `data.*`; the fingerprint holds what they change
+READING_KEYS = ("order", "pixel_range", "encoding")  # of `data.*`; the fingerprint holds what they change
 
 
 @dataclass(frozen=True)
-class Source:
-    """A study's data. `content` may be costly, and is asked for only if a run is left to make."""
-
-    label: str
-    fingerprint: str
-    content: Callable[[], Any]
-    notes: list[str] = field(default_factory=list)
-
-    @cached_property
-    def loaded(self) -> Any:
-        return self.content()
-
-
-@dataclass(frozen=True)
-class Setup:
-    """A study on one data set, as one command asks for it."""
+class StudyRequest:
+    """What `ffscil sweep` or `ffscil report` asks of a study. The fields are named after the flags."""
 
     profile: str
-    dataset: str
-    data: str | None
-    settings: dict[str, Any]
-    overrides: dict[str, Any]
-    seeds: list[int]
-    device: str
-    reading: DataSettings = field(default_factory=DataSettings)  # of images
+    dataset: str | None = None
+    data: str | None = None
+    methods: Sequence[str] = ()
+    seeds: Sequence[int] = ()
+    set: Sequence[str] = ()  # KEY=VALUE
+    results: Sequence[Path] = ()  # all are read, and new runs go to the last
 
 
 class Study(ABC):
+    """A companion study. Its file in benchmarks/experiments/studies gives its defaults and its profiles."""
+
     Settings: ClassVar[type[Section]]
     own_datasets: ClassVar[tuple[str, ...]] = ()  # beside the harness's image data sets
     version: ClassVar[int] = 1  # raise it when the mathematics changes, so that stored runs are not reused
@@ -76,45 +67,54 @@ class Study(ABC):
         return [*self.own_datasets, *datasets()]
 
     def dataset_at(self, data: Path) -> str | None:
-        """The kind of data set that --data alone implies, if it does."""
+        """Name the kind of data set that --data alone implies, if it implies one."""
         return None
 
     def cases(self, setup: Setup) -> list[Changes]:
-        """The runs of one seed, each as its changes to the settings."""
+        """List the runs of one seed, each as its changes to the settings."""
         return [{}]
 
     @abstractmethod
-    def source(self, setup: Setup, settings: Any) -> Source: ...
+    def source(self, setup: Setup, settings: Any) -> Source:
+        """Find and check the data. Reports and dry runs call this too, so costly work belongs in the source."""
 
     @abstractmethod
-    def measure(self, trial: Trial, settings: Any, content: Any) -> dict[str, Any]: ...
+    def measure(self, trial: Trial, settings: Any, content: Any) -> dict[str, Any]:
+        """Train and evaluate one run, and return the results for its record."""
+
+    @staticmethod
+    @abstractmethod
+    def check_figures(record: StudyRecord) -> None:
+        """Raise a ValueError if the record lacks a result that the tables need, or has one that is not finite."""
+
+    def check_files(self, directory: Path) -> None:  # noqa: B027 (most studies leave no other file)
+        """Raise a UserError if a file that a finished run leaves beside its record is missing or damaged."""
 
     @abstractmethod
     def describe(self, findings: Findings) -> None:
-        """Add the tables and figures."""
+        """Add the study's tables and plots to a report."""
 
-    def setups(self, args: Namespace) -> list[Setup]:
-        if getattr(args, "tuned", []) or getattr(args, "ours", None):
-            raise UserError(f"{self.name} is a study, and only experiments take --tuned and --ours. Leave them out.")
-        profile = find_profile(args.profile).name
-        scale, overrides = self.description["profiles"][profile], with_dotted_keys(parse_assignments(args.set))
-        seeds = stated_seeds(args.seeds, overrides) or scale["seeds"]
+    def setups(self, request: StudyRequest) -> list[Setup]:
+        """Resolve the settings for each data set: the defaults, the data set's, the profile's, and then the user's."""
+        profile = find_profile(request.profile).name
+        scale, overrides = self.description["profiles"][profile], with_dotted_keys(parse_assignments(request.set))
+        seeds = stated_seeds(request.seeds, overrides) or scale["seeds"]
         overrides.pop("seed", None)
         device = str(overrides.pop("device", "auto"))
         given = {key: overrides.pop(f"data.{key}") for key in READING_KEYS if f"data.{key}" in overrides}
         reading = validated(DataSettings, given, "data.")
-        named = args.dataset or (args.data and self.dataset_at(Path(args.data).expanduser()))
+        named = request.dataset or (request.data and self.dataset_at(Path(request.data).expanduser()))
         setups = []
         for dataset in [match_name("data set", named, self.dataset_names())] if named else scale["datasets"]:
             defaults = self.description["defaults"] | self.description.get("datasets", {}).get(dataset, {})
             defaults |= scale.get("settings", {})
             changes = checked_overrides(overrides, defaults, self.name)
             validated(self.Settings, defaults | changes)
-            setups.append(Setup(profile, dataset, args.data, defaults | changes, changes, seeds, device, reading))
+            setups.append(Setup(profile, dataset, request.data, defaults | changes, changes, seeds, device, reading))
         return setups
 
     def planned(self, setup: Setup, methods: Sequence[str]) -> list[Changes]:
-        """Each distinct case once."""
+        """List each distinct case of these methods once, or of all methods if none is named."""
         if "method" in setup.overrides:
             raise UserError("Choose methods with --methods, and not with --set.")
         cases = list({hash_json(setup.settings | case): case for case in self.cases(setup)}.values())
@@ -133,54 +133,70 @@ class Study(ABC):
             if (record.version, record.profile, record.dataset) == (self.version, setup.profile, setup.dataset)
         ]
 
-    def sweep(self, args: Namespace) -> int:
-        if args.ray or args.cpus or args.gpus or args.memory:
-            raise UserError(f"The study {self.name} runs in this process. Leave out --ray and its requests.")
-        plans = [(setup, self.planned(setup, args.methods)) for setup in self.setups(args)]
-        if args.dry_run:
-            self._dry_run(plans, args.all_results)
-            return 0
-        require_writable(args.results, "--results")
+    def _plans(self, request: StudyRequest) -> list[tuple[Setup, list[Changes]]]:
+        return [(setup, self.planned(setup, request.methods)) for setup in self.setups(request)]
+
+    def sweep(self, request: StudyRequest) -> int:
+        """Make the runs that are not finished, and return the exit code."""
+        plans = self._plans(request)
+        require_writable(request.results[-1], "--results")
         runs = []
         for setup, cases in plans:
             choose_compute(setup.device, "fp32")  # a missing device is named before any download
             source = self.source(setup, validated(self.Settings, setup.settings))
-            runs += self._runs(setup, cases, source, args.all_results)
+            runs += self._runs(setup, cases, source, request.results)
         for run in runs:
             if not run.is_finished():
                 _ = run.source.loaded  # so that a mistake in any data set shows before the first run trains
         return conclude(len(runs), run_in_turn([(run, run.execute) for run in runs]))
 
     def _runs(self, setup: Setup, cases: list[Changes], source: Source, folders: Sequence[Path]) -> list[StudyRun]:
-        """Each in the results folder that holds it finished, or else in the last."""
+        """Place each run in the results folder that holds it finished, or else in the last."""
         runs = [StudyRun(self, setup, source, case, seed, folders[-1]) for seed in setup.seeds for case in cases]
         return [finished_copy(run, reversed(folders)) or run for run in runs]
 
     def _source_at(self, setup: Setup, reading: DataSettings, data: str | None) -> Source:
-        """For a look at the data, which needs no device."""
+        """Open the data on the CPU, since a dry run or a report may lack the device."""
         on_cpu = replace(setup, data=data, reading=reading, device="cpu")
         return self.source(on_cpu, validated(self.Settings, setup.settings))
 
-    def _dry_run(self, plans: Sequence[tuple[Setup, list[Changes]]], folders: Sequence[Path]) -> None:
-        check_could_write(folders[-1])
-        lines = []
+    def _present_source(self, setup: Setup) -> Source:
+        return read_if_present(partial(self._source_at, setup, setup.reading), setup.data)
+
+    def dry_run(self, request: StudyRequest) -> None:
+        """List the runs as done or to do, with no download and no training."""
+        plans, lines = self._plans(request), []
+        check_could_write(request.results[-1])
         for setup, cases in plans:
             check_device_name(setup.device)
-            try:
-                source, records = read_if_present(partial(self._source_at, setup, setup.reading), setup.data), []
-            except DataAbsent as absence:
-                say(absence_remark(setup.dataset, absence))
-                source = Source(setup.dataset, "absent", lambda: None)
-                # Where the user names a place without the data, the stored runs were made on something else.
-                records = [] if is_named(setup.data) else self.stored(setup, folders)
-            stored = {hash_json([record.seed, record.settings]) for record in records}
-            for run in self._runs(setup, cases, source, folders):
-                is_done = run.is_finished() or hash_json([run.seed, with_paths_hashed(run.settings)]) in stored
-                lines.append(f"{'done' if is_done else 'to do':<8}{run.title}")
+            lines += self._dry_run_lines(setup, cases, request.results)
         print("\n".join(lines))
 
+    def _dry_run_lines(self, setup: Setup, cases: list[Changes], folders: Sequence[Path]) -> list[str]:
+        def lines(source: Source, records: Sequence[StudyRecord] = ()) -> list[str]:
+            stored = {_case_key(record.seed, record.settings) for record in records}
+            return [
+                f"{'done' if run.is_finished() or _case_key(run.seed, run.settings) in stored else 'to do':<8}"
+                + run.title
+                for run in self._runs(setup, cases, source, folders)
+            ]
+
+        absent, records = Source(setup.dataset, "absent", lambda: None), partial(self.stored, setup, folders)
+        try:
+            source = self._present_source(setup)
+        except DataAbsent as absence:
+            say(absence_remark(setup.dataset, absence))
+            # Where the user names a place without the data, the stored runs were made on something else.
+            return lines(absent, [] if is_named(setup.data) else records())
+        try:
+            with cached_weights_only():
+                return lines(source)
+        except WeightsAbsent:
+            say(f"The pretrained weights are not here, so the runs on {setup.dataset} are judged without them.")
+            return lines(absent, [record for record in records() if record.data_fingerprint == source.fingerprint])
+
     def _on_one_copy(self, setup: Setup, records: list[StudyRecord]) -> tuple[list[StudyRecord], list[str]]:
-        """The records on the data that the user names, or else on the cache's copy, or else on the latest."""
+        """Keep the records on the data that the user names, or else on the cache's copy, or else on the latest."""
 
         def fingerprint(reading: DataSettings, data: str | None) -> str:
             return self._source_at(setup, reading, data).fingerprint
@@ -191,16 +207,38 @@ class Study(ABC):
         warnings = [] if copies == wanted else [other_copy_warning(setup.dataset, is_checked=bool(here))]
         return [record for record in records if record.data_fingerprint in wanted], warnings
 
-    def report(self, args: Namespace) -> None:
-        setups = self.setups(args)
-        document = Document(f"{self.name}, profile {setups[0].profile}", self.description["about"])
-        seeds = stated_seeds(args.seeds, with_dotted_keys(parse_assignments(args.set)))
-        folders = " or ".join(map(str, args.all_results))
-        for setup in setups:
-            cases = {hash_json(with_paths_hashed(setup.settings | case)) for case in self.planned(setup, args.methods)}
+    def _on_one_set_of_inputs(self, setup: Setup, records: list[StudyRecord]) -> tuple[list[StudyRecord], list[str]]:
+        """Keep the records of the weights that are here now, or else of the latest, and one record for each run."""
+        known = [record.inputs_hash for record in records if record.inputs_hash]
+        if not known:
+            return records, []
+        wanted, warnings = known[-1], []
+        if len(set(known)) > 1:
+            with suppress(UserError, WeightsAbsent), cached_weights_only():
+                if (here := self._present_source(setup).inputs_hash) in known:
+                    wanted = here
+            warnings.append(f"Runs on other weights or image files are left out. These have the hash {wanted[:8]}.")
+        kept = {
+            _case_key(record.seed, record.settings): record
+            for inputs_hash in ("", wanted)
+            for record in records
+            if record.inputs_hash == inputs_hash
+        }
+        if unrecorded := sum(not record.inputs_hash for record in kept.values()):
+            warnings.append(f"{unrecorded} of these runs are from a release that recorded no hash of its inputs.")
+        return list(kept.values()), warnings
+
+    def report(self, request: StudyRequest) -> Document:
+        """Make the tables and plots of the stored runs."""
+        plans = self._plans(request)
+        document = Document(f"{self.name}, profile {plans[0][0].profile}", self.description["about"])
+        seeds = stated_seeds(request.seeds, with_dotted_keys(parse_assignments(request.set)))
+        folders = " or ".join(map(str, request.results))
+        for setup, planned in plans:
+            cases = {hash_json(with_paths_hashed(setup.settings | case)) for case in planned}
             records = [
                 record
-                for record in self.stored(setup, args.all_results)
+                for record in self.stored(setup, request.results)
                 if hash_json(record.settings) in cases and (not seeds or record.seed in seeds)
             ]
             if not records:
@@ -208,12 +246,15 @@ class Study(ABC):
                 continue
             kept, warnings = self._on_one_copy(setup, records)
             if kept:
+                kept, of_inputs = self._on_one_set_of_inputs(setup, kept)
+                warnings += of_inputs
                 self.describe(Findings(document, setup.settings, setup.overrides, kept, len(cases), warnings))
             else:
                 say(f"{self.name} has no run on this data in {folders}. {warnings[0]}")
         if not document.items:
             raise UserError(f"There is nothing to report. Run `ffscil sweep {self.name}` with the same options first.")
-        folder = args.out or DEFAULT_REPORTS / setups[0].profile / self.name
-        deliver(document, folder)
-        if args.wandb:
-            Tracker(args.results, self.name).log_report(document, folder)
+        return document
+
+
+def _case_key(seed: int, settings: Changes) -> str:
+    return hash_json([seed, with_paths_hashed(settings)])

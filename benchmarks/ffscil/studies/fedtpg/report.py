@@ -18,7 +18,7 @@ COLUMNS = [*(Column(heading, better=1) for heading in KINDS.values()), Column("N
 
 
 def _cells(records: Sequence[StudyRecord], names: Sequence[str]) -> list[Number]:
-    """Unweighted means over these data sets."""
+    """Average the accuracies over these data sets, without weights."""
     local, base, new = ([fmean(r.figures["accuracy"][name][kind] for name in names) for r in records] for kind in KINDS)
     return [Number(local), Number(base), Number(new), Number(np.subtract(new, base).tolist())]
 

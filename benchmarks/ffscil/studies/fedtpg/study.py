@@ -1,12 +1,14 @@
 """The FedTPG study: each run trains one method on all data sets' base classes, and tests it on base and new."""
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import Field
 from tqdm import tqdm
 
 from ffscil.devices import choose_compute
@@ -16,16 +18,18 @@ from ffscil.io.console import say
 from ffscil.io.files import hash_json
 from ffscil.io.paths import data_dir
 from ffscil.method import CHUNK, Phase
+from ffscil.protocol.history import Stored, Tally
 from ffscil.randomness import stream
 from ffscil.registry import find_dataset
 from ffscil.studies.findings import Findings
-from ffscil.studies.study import Changes, Setup, Source, Study
-from ffscil.studies.trial import Trial, drawn_clients, rounds
+from ffscil.studies.record import StudyRecord
+from ffscil.studies.run import Trial, drawn_clients, rounds
+from ffscil.studies.sources import Setup, Source
+from ffscil.studies.study import Changes, Study
 from ffscil.tensors import value_count
 
-from .clip import FrozenClip, load_clip
-from .collection import Collection, Images, client_blocks
-from .coop import read_collection, split_files
+from .clip import FrozenClip, aligned_stand_in, load_clip, stated_normalisation
+from .data import Collection, Images, client_blocks, digit_collections, read_collection, split_files
 from .report import METHODS, add_results
 from .settings import TpgSettings
 from .training import Problem, PromptFederation
@@ -37,8 +41,20 @@ STAND_IN_NOTE = (
 CLIP_SIDE = 224
 
 
+class Scores(Stored):
+    local: float
+    base: float
+    new: float
+
+
+class Figures(Stored):
+    accuracy: Annotated[dict[str, Scores], Field(min_length=1)]  # by data set
+    clients: Tally
+    parameters: Tally
+
+
 def problem(clip: FrozenClip, collection: Collection, split: str, labels: range, most: int, seed: int) -> Problem:
-    """Labels restart at 0. `most` images per class are drawn by the seed; 0 takes all."""
+    """Encode `most` images of each of these classes, drawn by the seed, or all for 0. The labels restart at 0."""
     images: Images = getattr(collection, split)
     parts = [
         stream(seed, f"{collection.name} {split} {label}").permutation(np.flatnonzero(images.labels == label))
@@ -73,12 +89,10 @@ class FedTpg(Study):
 
     def _collections(self, setup: Setup, settings: TpgSettings) -> tuple[list[Collection], str]:
         if setup.dataset == "digits":
-            from .stand_in import digit_collections
-
             return digit_collections(), "digits"
         if setup.dataset == "coop":
             if not (files := split_files(data_dir(setup.data))):
-                raise UserError(
+                raise setup.absent(
                     f"{data_dir(setup.data)} has no split_zhou_*.json. Give --data the folder of CoOp's data."
                 )
             known, pixel_range = self.description["coop"], setup.reading.pixel_range
@@ -111,17 +125,23 @@ class FedTpg(Study):
             for remark in collection.remarks:
                 say(whose + remark)
 
+        @cache
         def content() -> tuple[FrozenClip, list[Collection]]:
-            from .stand_in import aligned_stand_in
-
-            clip = aligned_stand_in(compute) if is_stand_in else load_clip(settings.clip, compute)
+            if is_stand_in:
+                clip = aligned_stand_in(compute)
+            else:
+                clip = load_clip(settings.clip, compute, stated_normalisation(settings.clip))
             if clip.width % settings.heads:
                 raise UserError(f"heads is {settings.heads}. Set it to a divisor of CLIP's width, {clip.width}.")
             return clip, collections
 
+        def hash_weights() -> str:
+            return "" if is_stand_in else content()[0].weights_hash()
+
+        files = [collection.files_hash for collection in collections if collection.files_hash]
         data = f"{len(collections)} data sets" if len(collections) > 2 else " and ".join(c.name for c in collections)
         model = "a stand-in for CLIP" if is_stand_in else Path(settings.clip).name
-        return Source(f"{data} on {model}", fingerprint, content, notes)
+        return Source(f"{data} on {model}", fingerprint, content, notes, hash_weights, files)
 
     def measure(
         self, trial: Trial, settings: TpgSettings, content: tuple[FrozenClip, list[Collection]]
@@ -159,6 +179,10 @@ class FedTpg(Study):
             "clients": sum(map(len, blocks.values())),
             "parameters": value_count(state),
         }
+
+    @staticmethod
+    def check_figures(record: StudyRecord) -> None:
+        Figures.model_validate(record.figures, strict=True)
 
     def describe(self, findings: Findings) -> None:
         add_results(findings, self.description["published"])

@@ -1,4 +1,4 @@
-"""Federated averaging of a prompt learner, over clients with disjoint classes."""
+"""The prompt learners, and their federated averaging over clients with disjoint classes."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,8 +13,38 @@ from ffscil.method import Phase, Update
 from ffscil.tensors import Tensors, group_of, grouped
 
 from .clip import FrozenClip
-from .generator import FixedPrompt, PromptGenerator
 from .settings import TpgSettings
+
+START_DEVIATION = 0.02
+
+
+class PromptGenerator(nn.Module):
+    """FedTPG's generator, which makes one prompt for a whole list of names, as the authors' code does."""
+
+    def __init__(self, width: int, length: int, heads: int) -> None:
+        super().__init__()
+        self.queries = nn.Parameter(START_DEVIATION * torch.randn(length, width))
+        self.query_norm, self.name_norm, self.norm = (nn.LayerNorm(width) for _ in range(3))
+        self.attention = nn.MultiheadAttention(width, heads)
+        self.widen, self.narrow = nn.Linear(width, 8 * width), nn.Linear(4 * width, width)
+
+    def forward(self, names: Tensor) -> Tensor:
+        """Compute P = A + W2 (u * GELU(g)), where A attends from the queries to the names, with no residual."""
+        names = self.name_norm(names)
+        attended = self.attention(self.query_norm(self.queries), names, names, need_weights=False)[0]
+        value, gate = self.widen(self.norm(attended)).chunk(2, -1)
+        return attended + self.narrow(value * functional.gelu(gate))
+
+
+class FixedPrompt(nn.Module):
+    """CoOp: the prompt itself is the parameter."""
+
+    def __init__(self, width: int, length: int) -> None:
+        super().__init__()
+        self.prompt = nn.Parameter(START_DEVIATION * torch.randn(length, width))
+
+    def forward(self, names: Tensor) -> Tensor:
+        return self.prompt
 
 
 @dataclass(frozen=True)
@@ -33,7 +63,7 @@ class Problem:
 
 
 def knowledge_loss(prompted: Tensor, templated: Tensor) -> Tensor:
-    """KgCoOp's: 1 - mean cos(t_c, the template's feature of c)."""
+    """Compute KgCoOp's loss, 1 - mean cos(t_c, the template's feature of c)."""
     return 1 - (prompted * templated).sum(1).mean()
 
 
@@ -65,7 +95,7 @@ class PromptFederation:
         return state
 
     def client_update(self, message: Tensors, private: Tensors, data: Problem, phase: Phase) -> Update:
-        """One epoch. A client keeps its momentum, and its schedule counts only its own rounds."""
+        """Train for one epoch. A client keeps its momentum, and its schedule counts only its own rounds."""
         settings, own_rounds = self.settings, private.get("rounds", torch.zeros(()))
         learned = {name: tensor.clone().requires_grad_() for name, tensor in message.items()}
         rate = settings.rate * cosine(float(own_rounds), settings.rounds)
@@ -87,7 +117,7 @@ class PromptFederation:
         return Update(learned, private, {"loss": float(torch.stack(losses).mean())})
 
     def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
-        """The plain mean, whatever the clients' sizes."""
+        """Take the plain mean, whatever the clients' sizes."""
         return {name: mean_of(messages, name) for name in state}
 
     @torch.no_grad()

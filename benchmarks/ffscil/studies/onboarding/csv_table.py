@@ -13,8 +13,6 @@ import numpy as np
 
 from ffscil.errors import UserError
 from ffscil.io.tables import read_csv
-from ffscil.plan import parse_assignments, with_dotted_keys
-from ffscil.settings import DataSettings, validated
 
 LABEL_NAMES = ("label", "class", "fault", "target", "condition", "category", "y")
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
@@ -57,8 +55,15 @@ class CsvTable:
     def texts(self, name: str) -> list[str]:
         return [cells[0] for cells in self._cells([name])]
 
-    def label_column(self, given: str) -> str:
-        named = [name for name in ([given] if given else LABEL_NAMES) if self.position(name) is not None]
+    def label_column(self, given: str, ignored: Sequence[str] = ()) -> str:
+        """Find the label column: the given one, the one with a usual name, or else the only one of text."""
+        usual = [name for name in LABEL_NAMES if name not in map(folded, ignored)]
+        named = [name for name in ([given] if given else usual) if self.position(name) is not None]
+        if len(rivals := [name for name in named if name != "y"]) > 1:  # beside another, y is a coordinate
+            raise UserError(
+                f"{self.path} has several columns that may hold the labels: {', '.join(rivals)}. Name one with "
+                "--set label_column=NAME, and list any other that repeats it in ignore_columns."
+            )
         textual = [c for at, c in enumerate(self.columns) if c and not any(_is_number(row[at]) for row in self.rows)]
         if named or (len(textual) == 1 and not given):
             return self.columns[self.position((named or textual)[0]) or 0]
@@ -128,18 +133,6 @@ def _parsed(cell: str, decimal: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def encoding_among(assignments: Sequence[str]) -> tuple[str, list[str]]:
-    """The encoding that `--set` names, and the other assignments. It is no part of a run: only what is read counts."""
-    encoding, others = "", []
-    for assignment in assignments:
-        given = with_dotted_keys(parse_assignments([assignment]))
-        if value := given.get("data.encoding") or given.get("encoding"):
-            encoding = validated(DataSettings, {"encoding": str(value)}, "data.").encoding
-        else:
-            others.append(assignment)
-    return encoding, others
-
-
 def read_table(path: Path, encoding: str = "") -> CsvTable:
     file = read_csv(path, _header, encoding)
     if file is None:
@@ -150,7 +143,7 @@ def read_table(path: Path, encoding: str = "") -> CsvTable:
 
 
 def _header(rows: list[list[str]]) -> tuple[int, int]:
-    """How many numbers stand below the header, and its place. It is the first full row, since titles are sparse.
+    """Count the numbers below the header, and give its place. It is the first full row, since titles are sparse.
 
     Decimal commas would split into numbers too, so only rows of the header's width speak for a separator.
     """

@@ -1,5 +1,6 @@
 """Labelled records, and their split among the sites."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +15,9 @@ from ffscil.io import limits
 from ffscil.io.files import hash_json
 from ffscil.io.paths import data_dir
 from ffscil.io.spellings import require_one_spelling
+from ffscil.plan import describe
 from ffscil.randomness import stream
-from ffscil.studies.image_features import ImageFeatures
-from ffscil.studies.study import Setup, Source
+from ffscil.studies.sources import ImageFeatures, Setup, Source
 
 from .csv_table import folded, read_table
 from .federation import Records
@@ -72,40 +73,60 @@ def _csv_path(setup: Setup) -> Path:
         if path.is_file():
             return path
     wanted = f"bearings/{BEARINGS_FILE}" if setup.dataset == "bearings" else "CSV file"
-    raise UserError(f"There is no {wanted} at {root}. Give --data a CSV file of features with a label column.")
+    raise setup.absent(f"There is no {wanted} at {root}. Give --data a CSV file of features with a label column.")
 
 
-def load_source(setup: Setup, settings: OnboardingSettings, encoding: str = "") -> Source:
+def load_source(setup: Setup, settings: OnboardingSettings) -> Source:
     if setup.dataset == "digits":
         digits = load_digits()
-        label, columns, values = "digits' pixels", list(digits.feature_names), digits.data.astype(np.float32)
-        labels = digits.target.astype(str)
-    elif setup.dataset in ("csv", "bearings"):
-        table = read_table(_csv_path(setup), encoding)
-        label_column = table.label_column(settings.label_column)
-        for name in settings.ignore_columns:
-            if table.position(name) is None:
-                raise unknown("column", name, table.columns)
-        left_out = {folded(name) for name in (label_column, *settings.ignore_columns)}
-        # A column with no heading is a spreadsheet's margin or pandas' row number, which would give the labels away.
-        columns = [name for name in table.columns if name and folded(name) not in left_out and name[:8] != "Unnamed:"]
-        if not columns:
-            raise UserError(f"{table.path} has no column of features beside its labels.")
-        label = "CWRU bearings" if setup.dataset == "bearings" else table.path.name
-        values, labels = table.numbers(columns), np.array(table.texts(label_column))
-        require_one_spelling(table.path, "label", zip(table.lines, table.texts(label_column), strict=True))
-        for name, column in zip(columns, values.T, strict=True):
-            if len(column) > 2 and (np.diff(column) == 1).all():
-                raise UserError(
-                    f"The column '{name}' only counts the rows. Leave it out: --set 'ignore_columns=[\"{name}\"]'"
-                )
-    else:
-        return _image_source(setup, settings)
+        values, labels = digits.data.astype(np.float32), digits.target.astype(str)
+        return _table_source("digits' pixels", list(digits.feature_names), values, labels, settings)
+    if setup.dataset in ("csv", "bearings"):
+        return _csv_source(setup, settings)
+    return _image_source(setup, settings)
+
+
+def _csv_source(setup: Setup, settings: OnboardingSettings) -> Source:
+    table = read_table(_csv_path(setup), setup.reading.encoding)
+    label_column = table.label_column(settings.label_column, settings.ignore_columns)
+    for name in settings.ignore_columns:
+        if table.position(name) is None:
+            raise unknown("column", name, table.columns)
+    left_out = {folded(name) for name in (label_column, *settings.ignore_columns)}
+    # A column with no heading is a spreadsheet's margin or pandas' row number, which would give the labels away.
+    columns = [name for name in table.columns if name and folded(name) not in left_out and name[:8] != "Unnamed:"]
+    if not columns:
+        raise UserError(f"{table.path} has no column of features beside its labels.")
+    values, labels = table.numbers(columns), table.texts(label_column)
+    require_one_spelling(table.path, "label", zip(table.lines, labels, strict=True))
+    label = "CWRU bearings" if setup.dataset == "bearings" else table.path.name
+    return _table_source(label, columns, values, np.array(labels), settings)
+
+
+def _table_source(
+    label: str, columns: list[str], values: np.ndarray, labels: np.ndarray, settings: OnboardingSettings
+) -> Source:
     limits.require_at_most(len(set(labels.tolist())), limits.CSV_CLASSES, "classes", label, "Check label_column.")
     by_name = {name: torch.from_numpy(values[labels == name]) for name in sorted(set(labels.tolist()))}
     content = arranged(columns, by_name, settings)
+    _refuse_counters(content, settings)
     fingerprint = hash_json([columns, labels.tolist(), xxhash.xxh3_128_hexdigest(np.ascontiguousarray(values).data)])
     return Source(label, fingerprint, lambda: content)
+
+
+def _refuse_counters(table: Table, settings: OnboardingSettings) -> None:
+    """Refuse ids and times. They give the labels away, and make every later record look new."""
+    steps = torch.cat([values.diff(dim=0) for values in table.by_class])
+    is_ordered = (steps >= 0).all(0) | (steps <= 0).all(0)
+    # Long numbers, such as Unix times, lose their last digits in float32, and then repeat.
+    is_long = torch.cat(table.by_class).abs().amin(0) > 2**24
+    changes = (steps != 0).float().mean(0) > torch.where(is_long, 0, 0.5)
+    if counters := [name for name, counts in zip(table.columns, is_ordered & changes, strict=True) if counts]:
+        ignored = shlex.quote(describe({"ignore_columns": [*settings.ignore_columns, *counters]}))
+        raise UserError(
+            f"The column '{counters[0]}' only counts the rows: within each class it moves one way, as an id or a time "
+            f"does. Leave it out with --set {ignored}. If it is a measurement, undo the sorting of the rows by it."
+        )
 
 
 def _image_source(setup: Setup, settings: OnboardingSettings) -> Source:
@@ -116,7 +137,7 @@ def _image_source(setup: Setup, settings: OnboardingSettings) -> Source:
         columns = [f"feature{number}" for number in range(features[0].shape[1])]
         return arranged(columns, dict(zip(images.dataset.class_names, features, strict=False)), settings)
 
-    return Source(images.label, images.fingerprint, content, list(images.dataset.notes))
+    return images.source(content)
 
 
 @dataclass(frozen=True)
@@ -146,3 +167,12 @@ def split(table: Table, settings: OnboardingSettings, seed: int, device: torch.d
         chosen = stream(seed, f"pool {label}").permutation(len(offered))
         pool.append(offered[torch.from_numpy(chosen[: settings.pool_familiar if is_old else settings.pool_new])])
     return Split([Records.joined(site) for site in sites], *map(Records.joined, (pool, validation, test)))
+
+
+def all_at_sites(table: Table, settings: OnboardingSettings, device: torch.device) -> list[Records]:
+    """Give each site one consecutive block of each class, so that together they hold every record."""
+    sites: list[list[Records]] = [[] for _ in range(settings.sites)]
+    for label, values in enumerate(table.by_class):
+        for site, block in zip(sites, values.to(device).tensor_split(settings.sites), strict=True):
+            site.append(Records(block, torch.full((len(block),), label, device=device)))
+    return [Records.joined(site) for site in sites]

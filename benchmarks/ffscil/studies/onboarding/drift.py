@@ -1,7 +1,7 @@
 """Whether a site's records are known classes that have drifted, and how they read once that is undone.
 
-One class that has moved cannot be told from a new class. So a drift counts only if several known classes, and most of
-those that the site has, show it.
+Either the columns have drifted, or each class has moved a short way in a direction of its own. One class that has moved
+cannot be told from a new class. So a drift counts only if several known classes, and most that the site has, show it.
 """
 
 from collections.abc import Iterator
@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.spatial.distance import pdist, squareform
+from scipy.special import expit
 from sklearn.isotonic import IsotonicRegression
 from torch import Tensor
 
 from ffscil.tensors import Tensors
 
-from .drift_classes import class_moves, moved_back
-from .drift_columns import ColumnDrift
-from .drift_search import Extent, Match, Search
+from .bundle import ClassSummaries, are_wild, standardised
+from .drift_search import REACHES, WANDER, ColumnDrift, Extent, Match, Search, log_density
 from .joining import screen
-from .summaries import ClassSummaries, are_wild, standardised, stored_summaries
 
 SEARCHED_RECORDS = 600  # at most, drawn from the whole file
 LEAST_RECORDS = 6
@@ -27,12 +27,18 @@ LEAST_MISFIT = 5.0  # of a class in the moved columns, in units of chance
 CLOSE_FIT, LOOSE_FIT = 2.5, 7.0  # likewise, of a class in all columns once the drift is undone
 MOST = 0.6  # of the classes
 FEW_COLUMNS = 8  # and at most a quarter of all
+SEEDS = 5  # the nearest records, from which a class is followed
+LEAST_MOVED_RECORDS = 4
+LEAST_MOVE = 2.5  # of a class, in units of chance, on average over the columns
+# Of the usual distance between known classes. A new class lies about that far from a known one, and a few new classes
+# may lie nearer by chance.
+LONGEST_WAY, LONGEST_WAY_OF_FEW, FEW = 0.85, 0.5, 3
 
 
 @dataclass(frozen=True)
 class Moves:
     labels: list[int]  # of the classes that show it
-    sizes: np.ndarray  # of each column's move, in spreads of a class; 0 if it has not moved
+    sizes: np.ndarray  # of each column's move, in standard deviations of a class; 0 if it has not moved
     columns: ColumnDrift | None  # None if each class has moved in its own way
     extent: Extent
 
@@ -52,7 +58,7 @@ class Drift:
 
 
 def find_drift(state: Tensors, known: ClassSummaries, values: Tensor) -> Drift | None:
-    """The simplest drift that can be corrected, or else the simplest of any."""
+    """Find the simplest drift that can be corrected, or else the simplest of any."""
     if len(values) < LEAST_RECORDS:
         return None
     points, zero = standardised(state, values), standardised(state, torch.zeros(values.shape[1]))
@@ -62,17 +68,10 @@ def find_drift(state: Tensors, known: ClassSummaries, values: Tensor) -> Drift |
         after = screen(state, corrected)
         changed = ~before.flagged & ~after.flagged & (before.logits.argmax(1) != after.logits.argmax(1))
         drift = Drift(moves, corrected, int((~before.flagged).sum()), int((~after.flagged).sum()), int(changed.sum()))
-        if stored_summaries(state) or _is_beyond_doubt(drift, len(known.means)):
-            if drift.correction_helps:
-                return drift
-            uncorrectable = uncorrectable or drift
+        if drift.correction_helps:
+            return drift
+        uncorrectable = uncorrectable or drift
     return uncorrectable
-
-
-def _is_beyond_doubt(drift: Drift, classes: int) -> bool:
-    """Estimated summaries may be wrong themselves, so they need more classes, and the experts must agree."""
-    enough = _are_few(drift.moves.sizes > 0) or len(drift.moves.labels) >= 0.8 * classes
-    return enough and drift.familiar_after - drift.familiar_before >= max(3, 0.08 * len(drift.corrected))
 
 
 def _are_few(moved: np.ndarray) -> bool:
@@ -80,7 +79,7 @@ def _are_few(moved: np.ndarray) -> bool:
 
 
 def _explanations(known: ClassSummaries, points: np.ndarray, zero: np.ndarray) -> Iterator[tuple[Moves, np.ndarray]]:
-    """Those that enough classes show, each with the records as they were before it. The simplest come first."""
+    """Yield the moves that enough classes show, simplest first, each with the records as they were before it."""
     usable = np.flatnonzero(~are_wild(points))
     if len(usable) < LEAST_RECORDS:
         return
@@ -113,7 +112,7 @@ def _explanations(known: ClassSummaries, points: np.ndarray, zero: np.ndarray) -
 
 
 def _witnesses(search: Search, match: Match) -> list[int]:
-    """The classes that show this drift, or none if they are too few to rule out new classes."""
+    """List the classes that show this drift, or none if they are too few to rule out new classes."""
     moved, evidence = match.drift.moved, search.evidence(match)
     if evidence is None or not moved.any():
         return []
@@ -147,7 +146,7 @@ def _witnesses(search: Search, match: Match) -> list[int]:
 
 
 def _strengths(match: Match) -> np.ndarray:
-    """How far each record has drifted. A new class does not show it, but the order of the rows may."""
+    """Estimate how far each record has drifted. A new class does not show it, but the order of the rows may."""
     rows = np.arange(len(match.guesses))
     strengths, is_known = match.strengths[rows, match.guesses], match.shares.sum(1) > 0.5
     if match.extent is not Extent.ALL and is_known.sum() >= LEAST_RECORDS:
@@ -159,6 +158,87 @@ def _strengths(match: Match) -> np.ndarray:
 
 
 def _sizes(known: ClassSummaries, labels: list[int], drift: ColumnDrift) -> np.ndarray:
-    """A gain also widens a class whose mean it leaves in place."""
+    """Measure each column's move in standard deviations. A gain also widens a class whose mean it leaves in place."""
     ways = np.abs(drift.displacements(known.means[labels])) / known.spreads[labels]
     return np.median(np.hypot(ways, drift.gains - 1), axis=0)
+
+
+@dataclass(frozen=True)
+class ClassMove:
+    label: int
+    displacement: np.ndarray
+
+
+def class_moves(known: ClassSummaries, points: np.ndarray) -> list[ClassMove]:
+    """Find the classes that have left their place for one nearby."""
+    _, nearest = _nearest(known, known.means, points)
+    moves = []
+    for label, mean in enumerate(known.means):
+        deviations = _followed(known, label, points[nearest == label] - mean)
+        if len(deviations) < LEAST_MOVED_RECORDS:
+            continue
+        noise = np.square(known.spreads[label]) * (1 / len(deviations) + 1 / known.counts[label] + WANDER**2)
+        has_moved = np.mean(np.square(deviations.mean(0)) / noise) > LEAST_MOVE
+        if has_moved and not _some_stayed(known, label, deviations):
+            moves.append(ClassMove(label, deviations.mean(0)))
+    return _plausible(known, moves)
+
+
+def _plausible(known: ClassSummaries, moves: list[ClassMove]) -> list[ClassMove]:
+    """Keep the short moves, unless they bring the classes together, as following the parts of one new class would."""
+    unit = np.sqrt(np.square(known.spreads).mean(0))
+    gaps = squareform(pdist(known.means / unit))
+
+    def shorter_than(limit: float) -> list[ClassMove]:
+        return [
+            move
+            for move in moves
+            if np.linalg.norm(move.displacement / unit) < limit * np.median(np.delete(gaps[move.label], move.label))
+        ]
+
+    short = shorter_than(LONGEST_WAY)
+    if len(short) <= FEW:
+        short = shorter_than(LONGEST_WAY_OF_FEW)
+    if len(short) < 2:
+        return []
+    before = known.means[[move.label for move in short]]
+    after = before + np.stack([move.displacement for move in short])
+    return short if np.median(pdist(after / unit)) > 0.7 * np.median(pdist(before / unit)) else []
+
+
+def _nearest(known: ClassSummaries, places: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give each record's distance from its likeliest class, and that class, if the classes lay at these places."""
+    distances = np.stack([known.distances(points - place, label) for label, place in enumerate(places)], 1)
+    nearest = (log_density(distances, points.shape[1]) - np.log(known.spreads).sum(1)).argmax(1)
+    return distances[np.arange(len(points)), nearest], nearest
+
+
+def moved_back(known: ClassSummaries, points: np.ndarray, moves: list[ClassMove]) -> np.ndarray:
+    """Each record that fits a moved class best returns with it. The others stay where they are."""
+    displacements = np.zeros_like(known.means)
+    for move in moves:
+        displacements[move.label] = move.displacement
+    distances, nearest = _nearest(known, known.means + displacements, points)
+    fits = distances < REACHES[-1] * known.reach
+    return np.where(fits[:, None], points - displacements[nearest], points)
+
+
+def _followed(known: ClassSummaries, label: int, deviations: np.ndarray) -> np.ndarray:
+    """Find the cluster that lies nearest to the class, by moving to the mean of the records within reach."""
+    members = deviations[known.distances(deviations, label).argsort()[:SEEDS]]
+    for _ in range(5):
+        if len(members):
+            members = deviations[known.distances(deviations - members.mean(0), label) < REACHES[-1] * known.reach]
+    return members
+
+
+def _some_stayed(known: ClassSummaries, label: int, deviations: np.ndarray) -> bool:
+    """A new class right beside a known one looks like a move, but leaves the known records in their place."""
+    columns = deviations.shape[1]
+    at_home = log_density(known.distances(deviations, label), columns)
+    stayed = np.full(len(deviations), 0.25)
+    for _ in range(15):
+        away = log_density(known.distances(deviations - np.average(deviations, 0, 1.001 - stayed), label), columns)
+        share = stayed.mean().clip(1e-6, 1 - 1e-6)
+        stayed = expit(at_home - away + np.log(share / (1 - share)))
+    return bool(stayed.sum() > max(1.5, 0.1 * len(deviations)))

@@ -1,4 +1,4 @@
-"""The search for a drift of the columns under which a site's unlabelled records fall onto the known classes.
+"""The search for an offset and a gain in each column, under which unlabelled records fall onto the known classes.
 
 It is expectation maximisation from several starts: match the records to the classes, fit the columns, and repeat.
 """
@@ -12,9 +12,11 @@ from scipy.cluster.hierarchy import fcluster, ward
 from scipy.special import logsumexp
 from scipy.stats import mode
 
-from .drift_columns import GAIN_LIMIT, ClassEvidence, ColumnDrift, fit_columns
-from .summaries import LEAST_SPREAD, ClassSummaries
+from .bundle import LEAST_SPREAD, ClassSummaries
 
+WANDER = 0.25  # in spreads: a class's mean moves this much between batches with no drift worth a warning
+WIDENING = 0.4  # likewise for the logarithm of its spread
+GAIN_LIMIT = 1e6
 TAILS = 8  # degrees of freedom of the Student's t that stands for a class
 STRANGERS = 0.05  # the prior share of records that belong to no known class
 REACHES = (6.0, 3.0, 2.0, 1.5, 1.5, 1.5)  # of a class in each step. Wide at first, since a start is rough.
@@ -22,6 +24,102 @@ LEAST_RECORDS = 1.5  # of a class, for it to count; a record may be shared among
 CLUSTERS = 30
 STARTS = 3  # of those that clusters suggest
 LONGEST = 1.25  # strength of a gradual drift, which may thereby grow from step to step
+
+
+@dataclass(frozen=True)
+class ColumnDrift:
+    """At full strength, a standardised value x is measured as gain * x + offset."""
+
+    offsets: np.ndarray
+    gains: np.ndarray
+
+    @staticmethod
+    def none(columns: int) -> "ColumnDrift":
+        return ColumnDrift(np.zeros(columns), np.ones(columns))
+
+    @property
+    def moved(self) -> np.ndarray:
+        return (self.offsets != 0) | (self.gains != 1)
+
+    def gains_at(self, strengths: np.ndarray) -> np.ndarray:
+        return np.maximum(1 + strengths[..., None] * (self.gains - 1), 1 / GAIN_LIMIT)
+
+    def scaled(self, strength: float) -> "ColumnDrift":
+        return ColumnDrift(strength * self.offsets, self.gains_at(np.array(strength)))
+
+    def displacements(self, points: np.ndarray) -> np.ndarray:
+        return (self.gains - 1) * points + self.offsets
+
+    def undone(self, points: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+        return (points - strengths[..., None] * self.offsets) / self.gains_at(strengths)
+
+
+@dataclass(frozen=True)
+class ClassEvidence:
+    """What the site's records show of the classes that they hold. All but `labels` and `counts` are (class, column)."""
+
+    known: ClassSummaries
+    labels: np.ndarray
+    counts: np.ndarray
+    displacements: np.ndarray  # of the records' mean from the class's
+    spreads: np.ndarray
+
+    @property
+    def noise(self) -> np.ndarray:
+        """Give the variance of a displacement where nothing has drifted."""
+        share = 1 / self.counts + 1 / self.known.counts[self.labels] + WANDER**2
+        return np.square(self.known.spreads[self.labels]) * share[:, None]
+
+    def misfits(self, drift: ColumnDrift) -> np.ndarray:
+        """Give the squared error of this drift in each class and column, in units of chance."""
+        errors = self.displacements - drift.displacements(self.known.means[self.labels])
+        widening = np.log(self.spreads / self.known.spreads[self.labels] / drift.gains)
+        # A site may run in fewer conditions, so narrow records speak against a large gain, but never for a small one.
+        widening = np.maximum(widening, -np.log(np.maximum(drift.gains, 1)))
+        tolerance = WIDENING**2 + 1 / self.counts[:, None]
+        return np.square(errors / np.maximum(drift.gains, 0.5)) / self.noise + np.square(widening) / tolerance
+
+
+def fit_columns(evidence: ClassEvidence, zero: np.ndarray, least_gains: np.ndarray) -> ColumnDrift:
+    """Give each column its simplest explanation: none, an offset, a gain, or both. `zero` is the raw values' 0."""
+    means, weights = evidence.known.means[evidence.labels], 1 / evidence.noise
+    measured, columns = means + evidence.displacements, len(zero)
+
+    def with_gains(gains: np.ndarray) -> ColumnDrift:
+        return ColumnDrift(_robust_mean(measured - gains * means, weights / np.square(gains)), gains)
+
+    def slopes(centre: np.ndarray, measured_centre: np.ndarray) -> np.ndarray:
+        levers = np.where(means == centre, 1e-9, means - centre)
+        slope = _robust_mean((measured - measured_centre) / levers, weights * np.square(levers))
+        return np.where(slope > 0, slope, 1).clip(least_gains, GAIN_LIMIT)
+
+    pure_gains = slopes(zero, zero)
+    widening = np.exp(np.median(np.log(evidence.spreads / evidence.known.spreads[evidence.labels]), axis=0))
+    widening = widening.clip(1, GAIN_LIMIT)
+    # The more columns there are, the more of them look moved by chance.
+    price = 4 + 2 * np.log(columns)
+    priced = [
+        (ColumnDrift.none(columns), 0),
+        (with_gains(np.ones(columns)), price),
+        (ColumnDrift((1 - pure_gains) * zero, pure_gains), price + 1),
+        (ColumnDrift((1 - widening) * zero, widening), price + 1),
+        (with_gains(slopes(np.average(means, 0, weights), np.average(measured, 0, weights))), price + 6),
+        (with_gains(widening), price + 6),
+    ]
+    # The logarithm keeps one class, which a new one may have polluted, from outvoting the others.
+    costs = [8 * np.log1p(evidence.misfits(drift) / 8).sum(0) + cost for drift, cost in priced]
+    best = np.argmin(costs, axis=0)
+    return ColumnDrift(
+        np.choose(best, [drift.offsets for drift, _ in priced]), np.choose(best, [drift.gains for drift, _ in priced])
+    )
+
+
+def _robust_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Average each column by inverse variances. Values far from the median count for less."""
+    centre = np.median(values, axis=0)
+    for _ in range(3):
+        centre = np.average(values, 0, weights / (1 + weights * np.square(values - centre) / 8))
+    return centre
 
 
 class Extent(Enum):
@@ -54,13 +152,13 @@ class Search:
     zero: np.ndarray  # where each column's raw value is 0
 
     def whole(self) -> Match:
-        """The best drift of all the records alike."""
+        """Find the best drift of all the records alike."""
         unmoved = ColumnDrift.none(len(self.zero))
         starts = [unmoved, self._few_columns_start, *self._moment_starts, *self._cluster_starts]
         return self._best_from(starts, Extent.ALL)
 
     def candidates(self) -> list[Match]:
-        """The best drift of each extent, and the best of them first."""
+        """Find the best drift of each extent, with the best of them first."""
         whole = self.whole()
         # A drift that is fitted to all the records is about half of one that grows, or that only some have.
         doubled = whole.drift.scaled(2)
@@ -69,13 +167,13 @@ class Search:
         return sorted([whole, some, gradual], key=self.merit, reverse=True)
 
     def merit(self, match: Match) -> float:
-        """The likelihood, less a price for what was fitted."""
+        """Give the log likelihood, less a price for what was fitted."""
         return float(
             match.densities.sum() - 2 * match.drift.moved.sum() - RECORD_PRICES[match.extent] * len(self.points)
         )
 
     def lead_over_one_class(self, match: Match) -> float:
-        """How much likelier a drifted record is under this match than if all of them formed a single new class."""
+        """Tell how much likelier a drifted record is under this match than if all formed a single new class."""
         drifted = (match.shares * match.strengths).sum(1) > 0.3
         if drifted.sum() < 2:
             return 0
@@ -112,7 +210,7 @@ class Search:
         return Match(drift, extent, shares, strengths, total, densities.argmax(1))
 
     def _class_fit(self, drift: ColumnDrift, extent: Extent, label: int) -> tuple[np.ndarray, ...]:
-        """Each record's likeliest strength if it is of this class, with its distance and log density then."""
+        """Give each record's likeliest strength if it is of this class, with its distance and log density then."""
         known, mean = self.known, self.known.means[label]
 
         def fit(strengths: np.ndarray, doubt: float) -> np.ndarray:
@@ -140,13 +238,13 @@ class Search:
 
     @cached_property
     def _stranger_densities(self) -> np.ndarray:
-        """One broad cloud over all the records."""
+        """Give each record's log density under one broad cloud over all the records."""
         spreads = np.maximum(self.points.std(0), self.known.spreads.mean(0))
         distances = np.square((self.points - self.points.mean(0)) / spreads).sum(1)
         return log_density(distances, len(spreads)) - np.log(spreads).sum() + np.log(STRANGERS)
 
     def evidence(self, match: Match) -> ClassEvidence | None:
-        """Of the records that have drifted, as if at full strength."""
+        """Summarise the records that have drifted, as if the drift were at full strength."""
         weights = match.shares * match.strengths
         labels = np.flatnonzero(weights.sum(0) >= LEAST_RECORDS)
         if not len(labels):
@@ -181,7 +279,7 @@ class Search:
 
     @cached_property
     def _moment_starts(self) -> list[ColumnDrift]:
-        """These are right if the site has the federation's classes in the federation's proportions."""
+        """Match the moments, which is right if the site has the federation's classes in the same proportions."""
         means, spreads = self.points.mean(0), self.points.std(0)
         varies = (spreads > 0) & (self.known.spreads.max(0) > 2 * LEAST_SPREAD)
         gains = np.where(varies, spreads, 1).clip(self._least_gains, GAIN_LIMIT)
@@ -199,7 +297,7 @@ class Search:
         centres = np.stack([self.points[clusters == name].mean(0) for name in names])
 
         def costs(drift: ColumnDrift) -> np.ndarray:
-            """(cluster, class)"""
+            """Give the cost of each cluster (a row) as each class (a column)."""
             errors = (drift.undone(centres, np.ones(1))[:, None] - known.means) / known.spreads
             return np.log(0.5 + np.square(errors).mean(2)) + 0.5 * np.log(drift.gains * known.spreads).mean(1)
 
@@ -218,5 +316,5 @@ class Search:
 
 
 def log_density(distances: np.ndarray, columns: int) -> np.ndarray:
-    """Of Student's t with unit scale, but for a constant."""
+    """Give the log density of Student's t with unit scale, up to a constant."""
     return -(TAILS + columns) / 2 * np.log1p(distances / TAILS)

@@ -1,5 +1,6 @@
-"""The base federation: all that it trains and sums up before it goes offline."""
+"""The base federation: its classifier and experts, and all that it trains and sums up before it goes offline."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,15 +10,75 @@ from torch.nn import functional
 
 from ffscil.maths import mean_of, total_of
 from ffscil.method import Phase, Update
-from ffscil.studies.trial import rounds
+from ffscil.studies.run import rounds
 from ffscil.tensors import Tensors, group_of, grouped
 
-from .networks import descent, layer, logits, novelty, reconstruction_errors, represent
 from .settings import OnboardingSettings
 
+TINY = 1e-12
 LAYERS = ("first", "second", "old")
 BINS, LEAST_LOG, MOST_LOG = 2000, -5.0, 15.0  # the histogram of log scores, from which the threshold is read
 CALIBRATION_SHARE = 0.25
+
+
+def layer(name: str, inputs: int, outputs: int, *copies: int) -> Tensors:
+    bound = inputs**-0.5
+    return {
+        f"{name}.weight": torch.empty(*copies, outputs, inputs).uniform_(-bound, bound),
+        f"{name}.bias": torch.zeros(*copies, outputs),
+    }
+
+
+def linear(weights: Tensors, name: str, x: Tensor) -> Tensor:
+    return x @ weights[f"{name}.weight"].mT + weights[f"{name}.bias"].unsqueeze(-2)
+
+
+def represent(model: Tensors, records: Tensor) -> Tensor:
+    """Compute the first hidden layer, which screening, grouping and prototypes share."""
+    return linear(model, "first", (records - model["mean"]) / model["deviation"]).relu()
+
+
+def logits_of(model: Tensors, representations: Tensor) -> Tensor:
+    hidden = linear(model, "second", representations).relu()
+    return torch.cat([linear(model, name, hidden) for name in ("old", "new") if f"{name}.bias" in model], 1)
+
+
+def logits(model: Tensors, records: Tensor) -> Tensor:
+    return logits_of(model, represent(model, records))
+
+
+def reconstruction_errors(experts: Tensors, representations: Tensor, noise: float = 0.0) -> Tensor:
+    """Give the errors, shaped (record, expert). `noise` is relative to the representations' size."""
+    inputs = representations
+    if noise:
+        inputs = inputs + noise * inputs.square().mean().sqrt() * torch.randn_like(inputs)
+    rebuilt = linear(experts, "decoder", functional.gelu(linear(experts, "encoder", inputs)))
+    return (rebuilt - representations).square().mean(2).T
+
+
+def novelty(errors: Tensor, typical: Tensor) -> Tensor:
+    """Give the best expert's error, in units of its typical error on its own class."""
+    return (errors / typical.clamp(min=TINY)).amin(1)
+
+
+def descent(
+    weights: Tensors,
+    layers: Iterable[str],
+    loss: Callable[[Tensors], Tensor],
+    steps: int,
+    rate: float,
+    adam: bool = True,
+) -> Iterator[Tensors]:
+    """Yield the tensors of these layers after each round of full-batch steps, without end."""
+    learned = {name: t.clone().requires_grad_() for name, t in weights.items() if name.partition(".")[0] in layers}
+    parameters = list(learned.values())
+    optimiser = torch.optim.Adam(parameters, rate, fused=True) if adam else torch.optim.SGD(parameters, rate, 0.9)
+    while True:
+        for _ in range(steps):
+            optimiser.zero_grad()
+            loss(weights | learned).backward()
+            optimiser.step()
+        yield {name: tensor.detach().clone() for name, tensor in learned.items()}
 
 
 @dataclass(frozen=True)
@@ -36,12 +97,12 @@ class Records:
         return Records(torch.cat([part.values for part in parts]), torch.cat([part.labels for part in parts]))
 
     def places(self) -> Tensor:
-        """Each record's place within its class."""
+        """Give each record's place within its class."""
         members = functional.one_hot(self.labels)
         return (members.cumsum(0) * members).sum(1) - 1
 
     def calibration(self) -> Tensor:
-        """The last records of each class. Experts never train on them, or the threshold would be too tight."""
+        """Mark the last records of each class. Experts never train on them, or the threshold would be too tight."""
         counts = self.labels.bincount()[self.labels]
         return self.places() >= counts - (CALIBRATION_SHARE * counts).ceil()
 
@@ -52,13 +113,13 @@ def score_histogram(scores: Tensor) -> Tensor:
 
 
 def histogram_quantile(counts: Tensor, quantile: float) -> Tensor:
-    """The upper edge of the bin that holds the quantile."""
+    """Give the upper edge of the bin that holds the quantile."""
     below = (counts.cumsum(0) < quantile * counts.sum()).sum()
     return (LEAST_LOG + (below + 1) / BINS * (MOST_LOG - LEAST_LOG)).exp()
 
 
 def fisher_sums(model: Tensors, records: Records) -> Tensors:
-    """The sum of each record's squared gradient, for EWC."""
+    """Sum the records' squared gradients, for EWC."""
     weights = {name: tensor for name, tensor in model.items() if "." in name}
 
     def loss(weights: Tensors, values: Tensor, label: Tensor) -> Tensor:

@@ -18,8 +18,7 @@ from ffscil.errors import RunFailed
 from ffscil.io import limits
 from ffscil.tensors import Tensors, group_of
 
-from .federation import Records
-from .networks import descent, layer, logits, logits_of, novelty, reconstruction_errors, represent
+from .federation import Records, descent, layer, logits, logits_of, novelty, reconstruction_errors, represent
 from .settings import JoiningSettings
 
 UNASSIGNED = -1
@@ -46,7 +45,7 @@ def screen(state: Tensors, values: Tensor) -> Screening:
 
 
 def group(representations: Tensor, settings: JoiningSettings) -> Tensor:
-    """Each flagged record's group, or UNASSIGNED.
+    """Give each flagged record's group, or UNASSIGNED.
 
     A few points of one long cloud also fall into groups by chance. So the groups must stand apart better than those of
     every draw from a Gaussian of the same shape, or else the records form a single group.
@@ -69,14 +68,14 @@ def group(representations: Tensor, settings: JoiningSettings) -> Tensor:
 
 
 def partitions(points: np.ndarray, neighbours: int) -> list[np.ndarray]:
-    """DBSCAN's, at radii that span the points' own spacing."""
+    """Run DBSCAN at radii that span the points' own spacing."""
     spacing = NearestNeighbors(n_neighbors=neighbours).fit(points).kneighbors(points)[0][:, -1]
     radii = np.quantile(spacing, np.linspace(0.2, 1, 17)) * (1 + 1e-6) + 1e-9
     return [DBSCAN(radius, min_samples=neighbours).fit_predict(points) for radius in radii]
 
 
 def separation(points: np.ndarray, groups: np.ndarray) -> float:
-    """The mean silhouette, where an unassigned record counts as 0."""
+    """Give the mean silhouette, where an unassigned record counts as 0."""
     assigned = groups != UNASSIGNED
     if not 0 < groups.max() < assigned.sum() - 1:
         return 0.0
@@ -84,21 +83,21 @@ def separation(points: np.ndarray, groups: np.ndarray) -> float:
 
 
 def retain(values: Tensor, screening: Screening, per_class: int) -> Records:
-    """The most familiar of the accepted records, under the model's own labels."""
+    """Keep the most familiar of the accepted records, under the model's own labels."""
     order = screening.scores.argsort(stable=True)
     accepted = Records(values, screening.logits.argmax(1))[order[~screening.flagged[order]]]
     return accepted[accepted.places() < per_class] if len(accepted) else accepted
 
 
 def lwf_loss(new_logits: Tensor, old_logits: Tensor) -> Tensor:
-    """Distillation on the old outputs (Li and Hoiem, 2016), as the mean KL divergence."""
+    """Compute the distillation loss on the old outputs (Li and Hoiem, 2016), as the mean KL divergence."""
     student = (new_logits[:, : old_logits.shape[1]] / LWF_TEMPERATURE).log_softmax(1)
     teacher = (old_logits / LWF_TEMPERATURE).log_softmax(1)
     return (teacher.exp() * (teacher - student)).sum(1).mean()
 
 
 def ewc_loss(weights: Tensors, anchors: Tensors, fisher: Tensors) -> Tensor:
-    """Kirkpatrick et al., 2017, with the half in the weight."""
+    """Compute EWC's penalty (Kirkpatrick et al., 2017). Its factor of one half is left to the weight."""
     return torch.stack([(fisher[name] * (weights[name] - anchors[name]) ** 2).sum() for name in fisher]).sum()
 
 
@@ -111,7 +110,7 @@ def expand(
     settings: JoiningSettings,
     weight: float = 0.0,
 ) -> list[Tensors]:
-    """The model with `outputs` new outputs, after each round. The arrivals' labels count on from the old classes."""
+    """Add `outputs` outputs, and give the model after each round. The arrivals' labels follow the old classes'."""
     model = group_of(state, "model")
     if not outputs:
         return [model] * settings.adaptation_rounds
@@ -150,6 +149,8 @@ def expand(
 
 @dataclass(frozen=True)
 class Discovery:
+    """What screening and grouping have found in a site's records."""
+
     screening: Screening
     groups: Tensor  # for each record of the pool
     count: int
@@ -161,5 +162,10 @@ def discover(state: Tensors, values: Tensor, settings: JoiningSettings) -> Disco
     screening = screen(state, values)
     groups = torch.full((len(values),), UNASSIGNED)
     groups[screening.flagged] = group(screening.representations[screening.flagged], settings)
+    return discovery(values, screening, groups, settings)
+
+
+def discovery(values: Tensor, screening: Screening, groups: Tensor, settings: JoiningSettings) -> Discovery:
+    """Collect the records that an expansion trains on, given each record's group."""
     arrivals = Records(values, screening.logits.shape[1] + groups)[groups != UNASSIGNED]
     return Discovery(screening, groups, int(groups.max()) + 1, arrivals, retain(values, screening, settings.retained))

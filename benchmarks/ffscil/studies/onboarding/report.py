@@ -22,7 +22,7 @@ SIDES = {"old": "Old", "new": "New"}
 
 
 def _at(findings: Findings, *path: str | int, digits: int = 1) -> Number:
-    """The figure under these nested keys, over the seeds that have one."""
+    """Collect the value under these nested keys, over the seeds that have one."""
     values: list[Any] = [record.figures for record in findings.of()]
     for key in path:
         values = [value[key] for value in values]

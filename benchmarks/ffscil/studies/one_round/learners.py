@@ -1,5 +1,9 @@
-"""The method's two kinds of upload, and the baselines, as steps of the round loop."""
+"""The one-round method and its baselines, as steps of the round loop, with the algebra and the channel they share.
 
+With C outputs, w_g is (d, C) and a is (r, C), as in the paper's multi-class head. Regression has C = 1.
+"""
+
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,15 +13,94 @@ from torch.optim.adam import adam
 
 from ffscil.maths import cosine, mean_of_vectors
 from ffscil.method import Phase, Update
-from ffscil.studies.trial import rounds
+from ffscil.studies.run import rounds
 from ffscil.tensors import Tensors
 
-from .algebra import Episode, adapt, certainty, orthonormal, predict, prompted, shift_discount, square_loss
-from .channel import clipped_and_noised, dequantised, quantised
-from .population import Population
+from .data import Episode, Population
 from .settings import OneRoundSettings
 
+TINY = 1e-12
 SHARED = ("head", "basis", "prompt")
+
+
+def prompted(state: Tensors, features: Tensor) -> Tensor:
+    """Shift the features by the shared prompt: psi = phi + U p."""
+    return features + state["fixed/lift"] @ state["prompt"]
+
+
+def ridge_fit(design: Tensor, residuals: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+    """Return a = (Z'Z + lambda I)^-1 Z'r, and that inverse."""
+    inverse = torch.linalg.inv(design.T @ design + ridge * torch.eye(design.shape[1]))
+    return inverse @ (design.T @ residuals), inverse
+
+
+def adapt(state: Tensors, episode: Episode, ridge: float) -> tuple[Tensor, Tensor]:
+    """Fit the coefficients and their posterior covariance, whose noise level comes from the support's residuals."""
+    features = prompted(state, episode.support)
+    design, residuals = features @ state["basis"], episode.support_targets - features @ state["head"]
+    coefficients, inverse = ridge_fit(design, residuals, ridge)
+    with torch.no_grad():
+        freedom = len(design) - (len(inverse) - ridge * inverse.trace())
+        # The prior's term keeps the level from zero where a few shots can be fitted exactly.
+        unexplained = (residuals - design @ coefficients).square().sum() + ridge * coefficients.square().sum()
+        covariance = (unexplained / freedom.clamp(min=1)).clamp(min=TINY) * inverse
+    return coefficients, covariance
+
+
+def predict(state: Tensors, coefficients: Tensor, features: Tensor) -> Tensor:
+    """Compute the predictions (w_g + B a)' psi."""
+    features = prompted(state, features)
+    return features @ state["head"] + (features @ state["basis"]) @ coefficients
+
+
+def square_loss(predictions: Tensor, targets: Tensor) -> Tensor:
+    return (predictions - targets).square().sum(1).mean() / 2
+
+
+def certainty(covariance: Tensor, weighting: str) -> Tensor:
+    """Give a client's weight omega: 1, 1 / tr(Sigma), or det(Sigma)^(-1/r)."""
+    if weighting == "uniform" or not len(covariance):
+        return torch.ones(())
+    if weighting == "trace":
+        return 1 / covariance.trace()
+    return (-torch.linalg.slogdet(covariance).logabsdet / len(covariance)).exp()
+
+
+def shift_discount(distance: Tensor, strength: float) -> Tensor:
+    """Give the factor 1 / (1 + gamma D) for a client at the distance D."""
+    return 1 / (1 + strength * distance)
+
+
+def orthonormal(basis: Tensor) -> Tensor:
+    """Orthonormalise a basis. Signs are kept, or the optimiser's moments would point the wrong way."""
+    q, r = torch.linalg.qr(basis)
+    return q * torch.where(r.diagonal() < 0, -1, 1)
+
+
+def clipped_and_noised(vector: Tensor, clip: float, noise: float) -> Tensor:
+    """Return clip(m; S) + N(0, tau^2 I), where tau makes the noise's expected norm `noise` times S."""
+    if not clip:
+        return vector
+    clipped = vector * (clip / vector.norm().clamp(min=clip))
+    return clipped + noise * clip / math.sqrt(len(vector)) * torch.randn_like(vector) if noise else clipped
+
+
+def _shifts(bits: int) -> Tensor:
+    return torch.arange(0, 8, bits, dtype=torch.uint8)
+
+
+def quantised(vector: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Quantise to packed bytes and their scale. Rounding is random, so that it has no bias."""
+    scale, top = vector.abs().max().clamp(min=1e-30), 2**bits - 1
+    levels = ((vector / scale + 1) / 2 * top + torch.rand_like(vector)).floor().clamp(0, top).to(torch.uint8)
+    padded = torch.nn.functional.pad(levels, (0, -len(levels) % (8 // bits))).view(-1, 8 // bits)
+    return (padded << _shifts(bits)).sum(1).to(torch.uint8), scale
+
+
+def dequantised(packed: Tensor, scale: Tensor, bits: int, length: int) -> Tensor:
+    top = 2**bits - 1
+    levels = ((packed[:, None] >> _shifts(bits)) & top).flatten()[:length]
+    return (levels / top * 2 - 1) * scale
 
 
 @dataclass(frozen=True)
@@ -81,7 +164,7 @@ class Learner:
         return square_loss(predict(state, coefficients, episode.query), episode.query_targets), covariance
 
     def summary(self, state: Tensors, episode: Episode, phase: Phase) -> tuple[Tensor, Tensor, Tensor]:
-        """The vector to upload, the coefficients' covariance, and a loss to log."""
+        """Return the vector to upload, the coefficients' covariance, and a loss to log."""
         learned = {name: state[name].detach().requires_grad_() for name in self.learned}
         loss, covariance = self._query_loss(state | learned, episode)
         return torch.cat([one.flatten() for one in torch.autograd.grad(loss, [*learned.values()])]), covariance, loss
@@ -119,7 +202,7 @@ class Learner:
         return state | {"basis": orthonormal(state["basis"])} if "basis" in self.learned else state
 
     def personalised(self, state: Tensors, episode: Episode) -> Tensor:
-        """Predictions for the queries, from the support alone."""
+        """Predict the queries, from the support alone."""
         return predict(state, adapt(state, episode, self.settings.ridge)[0], episode.query)
 
 

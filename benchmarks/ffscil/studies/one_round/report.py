@@ -15,7 +15,7 @@ from ffscil.studies.findings import Findings, draw_series
 from ffscil.studies.record import StudyRecord
 from ffscil.studies.study import Changes
 
-from .cases import LAW_RANKS, LAW_SHOTS, METHODS, SHIFTS, law, sweeps
+from .settings import LAW_RANKS, LAW_SHOTS, METHODS, SHIFTS, law, sweeps
 
 JOULES_PER_FLOP = 1e-10
 JOULES_PER_BYTE = (1e-8, 1e-7, 1e-6)
@@ -38,12 +38,12 @@ def _per_episode(records: Sequence[StudyRecord], cost: Callable[[StudyRecord], f
 
 
 def energy(flops: float, sent_bytes: float, joules_per_byte: float) -> float:
-    """E = alpha_flop FLOPs + alpha_byte (C_up + C_down)."""
+    """Compute E = alpha_flop FLOPs + alpha_byte (C_up + C_down)."""
     return JOULES_PER_FLOP * flops + joules_per_byte * sent_bytes
 
 
 def law_slope(points: Sequence[tuple[float, float]]) -> float:
-    """Of log excess risk against log(sigma^2 r / K)."""
+    """Fit the slope of log excess risk against log(sigma^2 r / K)."""
     predicted, measured = np.log(points).T
     return float(np.polyfit(predicted, measured, 1)[0])
 

@@ -1,11 +1,15 @@
-"""Data sets in CoOp's layout: a split file beside a folder of images."""
+"""The study's data sets: named classes in a base and a new half, from CoOp's split files or from styled digits."""
 
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.datasets import load_digits
 
 from ffscil.errors import UserError, listing
 from ffscil.images.cache import FileImages
@@ -15,10 +19,49 @@ from ffscil.images.decoding import decode
 from ffscil.io.files import hash_json
 from ffscil.io.text import decode_text
 
-from .collection import Collection, Images
-
 SPLIT_FILES = ("split_zhou_*.json", "variants.txt")
 Entry = tuple[str, int, str]  # path, label and class name
+DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+COLOURS = {"red": (1, 0, 0), "green": (0, 1, 0), "blue": (0, 0, 1), "white": (1, 1, 1)}
+TURNS = {"upright": 0, "fallen": 1, "inverted": 2}
+TEMPLATE = "a photo of a {}."
+
+
+@dataclass(frozen=True)
+class Images:
+    labels: np.ndarray
+    read: Callable[[np.ndarray, int], np.ndarray]  # these rows, as squares of about this side
+
+
+@dataclass(frozen=True)
+class Collection:
+    """A data set with named classes. The first half of them is base, and the rest is new."""
+
+    name: str
+    classes: list[str]
+    template: str
+    train: Images
+    test: Images
+    notes: tuple[str, ...] = ()  # for the tables
+    remarks: tuple[str, ...] = ()  # for the terminal
+    files_hash: str = ""  # of the image files, where the fingerprint holds only their sizes
+
+    @property
+    def base(self) -> range:
+        return range(math.ceil(len(self.classes) / 2))
+
+    @property
+    def new(self) -> range:
+        return range(len(self.base), len(self.classes))
+
+    def names(self, labels: range) -> list[str]:
+        return [self.classes[label].replace("_", " ") for label in labels]
+
+
+def client_blocks(base_classes: int, size: int) -> list[range]:
+    """Cut the labels into blocks. Their number is rounded with halves to even, and the last takes the rest."""
+    count = max(1, round(base_classes / size))
+    return [range(at * size, base_classes if at == count - 1 else (at + 1) * size) for at in range(count)]
 
 
 def split_files(root: Path) -> list[Path]:
@@ -71,7 +114,7 @@ def _images(files: FileImages, labels: np.ndarray, in_split: np.ndarray) -> Imag
 def read_collection(
     file: Path, known: Mapping[str, Any], template: str, pixel_range: str = "auto"
 ) -> tuple[Collection, str]:
-    """With a fingerprint of its lists and its files' sizes. `known` describes the nine data sets, by split file."""
+    """Read a split file, with a fingerprint of its lists and files' sizes. `known` describes CoOp's data sets."""
     try:
         entries = _entries(file)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -101,6 +144,32 @@ def read_collection(
         _images(files, labels, is_test),
         surveyed.notes,
         surveyed.remarks,
+        files.fingerprint(),
     )
     sizes = [(folder / path).stat().st_size for part in entries.values() for path, _, _ in part]
     return collection, hash_json([entries, sizes, files.pixel_range] if files.pixel_range else [entries, sizes])
+
+
+def _styled_digits(
+    name: str, styles: dict[str, np.ndarray], digits: np.ndarray, train: np.ndarray, test: np.ndarray
+) -> Collection:
+    pixels = np.concatenate(list(styles.values()))
+    # Digit by digit, so that the new half holds digits that no client has.
+    labels = np.concatenate([digits * len(styles) + at for at in range(len(styles))])
+
+    def images(mask: np.ndarray) -> Images:
+        rows = np.flatnonzero(np.tile(mask, len(styles)))
+        return Images(labels[rows], lambda chosen, side: pixels[rows[chosen]])
+
+    names = [f"{style} {digit}" for digit, style in product(DIGITS, styles)]
+    return Collection(name, names, TEMPLATE, images(train), images(test))
+
+
+def digit_collections(for_alignment: bool = False) -> list[Collection]:
+    digits = load_digits()
+    grey, third = digits.images[..., None] * 255 / 16, np.arange(len(digits.target)) % 3
+    coloured = {name: (grey * colour).astype(np.uint8) for name, colour in COLOURS.items()}
+    turned = {name: np.rot90(grey * (1, 1, 0), turns, (1, 2)).astype(np.uint8) for name, turns in TURNS.items()}
+    train, test = third == (0 if for_alignment else 1), third == 2
+    styles = {"Coloured digits": coloured, "Turned digits": turned}
+    return [_styled_digits(name, style, digits.target, train, test) for name, style in styles.items()]
