@@ -1,4 +1,6 @@
-"""The figures of docs/calibration.md: python benchmarks/measure_teaching.py CLASS_FOLDERS [OLD_CLASSES ...]
+"""Measure how well a model learns a class from five photos.
+
+    python benchmarks/scripts/measure_teaching.py CLASS_FOLDERS [OLD_CLASSES ...]
 
 Each draw runs fed-calib on some classes, teaches it another class from 5 photos, and predicts with `unknown` on. All
 remaining classes are the others. A class needs 35 images: its first 20 are for training, and the next 15 are tests.

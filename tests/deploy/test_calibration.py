@@ -169,9 +169,12 @@ def test_a_method_that_cannot_leave_images_out_says_so_and_unheld_classes_are_un
     ("dataset", "settings", "reason"),
     [("folder", {"privacy.epsilon": 8.0}, "privacy.epsilon"), ("digits", {}, "your own images")],
 )
-def test_private_runs_and_benchmarks_store_none(tmp_path, dataset, settings, reason):
-    plan = plan_run("fed-ncm", "demo", dataset, settings)
-    assert not calibration_run.lacks_calibration(plan, tmp_path)
+def test_private_runs_and_benchmarks_store_none(lab, finished, tmp_path, dataset, settings, reason):
+    plan = plan_run("fed-ncm", "demo", dataset, toy.settings_for("fed-ncm") | settings)
+    run = replace(lab.prepare("fed-ncm", tmp_path), plan=plan)
+    shutil.copytree(finished, run.directory, ignore=shutil.ignore_patterns(CALIBRATION_FILE))
+    calibration_run.add_calibration(run)
+    assert read_calibration(run.directory) is None
     assert reason in why_uncalibrated(dataset, plan.flat)
 
 

@@ -2,13 +2,13 @@
 
 import shutil
 import zipfile
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import toy
 from ffscil import load_model
+from ffscil.deploy.calibration_run import execute_and_calibrate
 from ffscil.deploy.learning import learn
 from ffscil.deploy.lessons import find_lesson, with_known_spellings
 from ffscil.errors import UserError
@@ -41,7 +41,7 @@ def contents(folder):
 
 @pytest.fixture(scope="module")
 def run(lab):
-    return replace(lab.prepare("fed-calib", **ONE_TASK_LESS), calibrates=True).execute()
+    return execute_and_calibrate(lab.prepare("fed-calib", **ONE_TASK_LESS))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_the_command_teaches_a_run_and_then_its_own_result(run, cli, tmp_path):
 
 def test_a_class_that_no_client_held_can_be_taught(lab):
     few = {"federation.rounds": 1, "federation.clients_per_round": 1, "federation.class_share": 0.5}
-    model = load_model(replace(lab.prepare("fed-ncm", **few), calibrates=True).execute())
+    model = load_model(execute_and_calibrate(lab.prepare("fed-ncm", **few)))
     label = model.never_held[-1]
     name, images = model.shape.class_names[label], pictures(label, 8)
     taught, (progress,) = learn(model, {name: images[:5]})

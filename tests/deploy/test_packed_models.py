@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +21,7 @@ from ffscil.backbones import loading
 from ffscil.backbones.blueprints import Blueprint, SavedBackbone
 from ffscil.cli import models
 from ffscil.deploy import pack
+from ffscil.deploy.calibration_run import execute_and_calibrate
 from ffscil.deploy.description import Lesson
 from ffscil.deploy.predict_onnx import OnnxModel
 from ffscil.io.files import hash_json
@@ -204,7 +204,7 @@ WITHOUT_TORCH = (
 
 def test_the_onnx_form_gives_the_same_answers_without_torch(lab, cli, tmp_path):
     settings = one_block_vit(tmp_path / "vit") | {"precision": "bf16", "federation.base_rounds": 1}
-    run = replace(lab.prepare("fed-calib-lora", tmp_path, **settings), calibrates=True).execute()
+    run = execute_and_calibrate(lab.prepare("fed-calib-lora", tmp_path, **settings))
     assert cli("pack", run, "--out", tmp_path / "new", "--onnx")[0] == 0
     moved = (tmp_path / "new").rename(tmp_path / "moved")
     assert_holds_no_path(moved, tmp_path)

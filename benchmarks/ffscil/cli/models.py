@@ -184,4 +184,4 @@ def add_commands(commands: Commands) -> None:
     )
     learn_parser.add_argument("--name", metavar="CLASS", help="all the images are of this one class")
     learn_parser.add_argument("--skip-unreadable", action="store_true", help="leave out damaged images, and name them")
-    learn_parser.add_argument("--encoding", default="", help="of a manifest that is not UTF-8, UTF-16 or Windows-1252")
+    learn_parser.add_argument("--encoding", default="", help="of a manifest that is not UTF-8, such as cp1252")
