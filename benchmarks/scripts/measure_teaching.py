@@ -12,11 +12,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from sklearn.metrics import roc_auc_score
 
 import ffscil
 from ffscil.backbones.loading import keep_on_disk
 from ffscil.deploy.answers import UNKNOWN
-from ffscil.deploy.calibration_run import area_under_roc
 from ffscil.deploy.confidence import calibration_error, probabilities
 from ffscil.deploy.learning import learn
 from ffscil.deploy.lessons import read_pixels
@@ -40,7 +40,7 @@ def trained(files: Files, scratch: Path) -> Model:
 
 
 def figures(model: Model, tests: dict[str, np.ndarray]) -> dict[str, float]:
-    """The model's last class is the new one."""
+    """Measure a model whose last class is the new one."""
     keep_on_disk(model.backbone, model.compute)  # every draw needs the same features
     calibration, classes = model.require_calibration(), model.classes
     pixels = np.concatenate(list(tests.values()))
@@ -54,7 +54,7 @@ def figures(model: Model, tests: dict[str, np.ndarray]) -> dict[str, float]:
         "new right": (answers == truth)[is_new].mean(),
         "others rejected": (answers == UNKNOWN)[~is_known].mean(),
         "known rejected": (answers == UNKNOWN)[is_known].mean(),
-        "ROC-AUC": area_under_roc(likeness[is_known], likeness[~is_known]),
+        "ROC-AUC": roc_auc_score(is_known, likeness),
         "calibration error": calibration_error(calibration.confidences(scores), labels),
         "uncalibrated": calibration_error(probabilities(scores, 1), labels),
     }

@@ -95,9 +95,33 @@ def test_the_command_teaches_a_run_and_then_its_own_result(run, cli, tmp_path):
     second = load_model(tmp_path / "second")
     assert code == 0 and "Added 3 images to 'class0'" in said and second.classes[6:] == ["pink", "black"]
     assert second.state["counts"].tolist() == [11, 8, 8, 8, 5, 5, 5, 1]
-    assert second.calibration.counts == [11, 8, 8, 8, 8, 8, 5, 1]
+    assert second.calibration.counts == [11, *load_model(run).calibration.counts[1:], 5, 1]
     assert second.predict(test) == ["class0", "pink", "black"]
     assert contents(run) == before
+
+
+def test_an_image_is_never_learned_twice(run, cli, tmp_path):
+    first, second, folder = tmp_path / "first", tmp_path / "second", photos(tmp_path / "pink", 6, 5)
+    shutil.copy(folder / "6-0.png", folder / "copy.png")
+    assert "'pink' from 5 images" in cli("learn", run, folder, "--out", first)[2]
+    code, _, said = cli("learn", first, folder, "--out", second)
+    assert code == 2 and "already been taught all" in said and not second.exists()
+    code, _, said = cli("learn", first, folder, "--name", "rose", "--out", second)
+    assert code == 2 and "'rose' is also taught as 'pink'" in said
+
+    code, _, said = cli("learn", first, photos(folder, 6, 7), "--out", second)
+    assert code == 0 and "Passed over 6 images of 'pink'" in said and "Added 2 images" in said
+    assert load_model(second).state["counts"][-1] == 7
+    card = (second / "README.md").read_text()
+    assert "| class0 | in the base task | 8 |" in card and "| class5 | in task 1 | 5 |" in card
+    assert "| pink | taught after the run | 7 |" in card and "a checksum of each image" in card
+
+
+def test_two_spellings_of_a_new_class_are_refused(run, cli, tmp_path):
+    photos(tmp_path / "new" / "maple tree", 6, 2)
+    photos(tmp_path / "new" / "maple_tree", 7, 2)
+    code, _, said = cli("learn", run, tmp_path / "new", "--out", tmp_path / "out")
+    assert code == 2 and "maple tree" in said and "maple_tree" in said and not (tmp_path / "out").exists()
 
 
 def test_a_class_that_no_client_held_can_be_taught(lab):
@@ -181,3 +205,5 @@ def test_names_meet_the_models_own():
     for name, cause in (("xray", "could be"), ("Unknown", "cannot be named")):
         with pytest.raises(UserError, match=cause):
             with_known_spellings({name: ["1"]}, known)
+    with pytest.raises(UserError, match="'maple_tree' is also spelt 'Maple tree'"):
+        with_known_spellings({"Maple tree": ["1"], "maple_tree": ["2"]}, known)

@@ -1,32 +1,43 @@
 """`ffscil pack`, the packed format, and its ONNX form."""
 
+import ast
 import csv
 import errno
 import io
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.numpy import load_file
 
 import ffscil
 import toy
+from ffscil import registry
 from ffscil.backbones import loading
 from ffscil.backbones.blueprints import Blueprint, SavedBackbone
 from ffscil.cli import models
 from ffscil.deploy import pack
 from ffscil.deploy.calibration_run import execute_and_calibrate
+from ffscil.deploy.card import model_card
 from ffscil.deploy.description import Lesson
 from ffscil.deploy.predict_onnx import OnnxModel
+from ffscil.deploy.release import image_tensors
 from ffscil.io.files import hash_json
+from ffscil.io.locks import file_lock
+from ffscil.plan import plan_run
 from ffscil.registry import built_in_methods, find_method
 from ffscil.settings import BackboneSettings
+from ffscil.sites.roster import ROSTER_FILE
 from ffscil.tasks import Shape
 from paths import ROOT, TESTS
 from released import networks  # noqa: F401 (the import registers the networks)
@@ -70,8 +81,36 @@ def assert_holds_no_path(folder, *more):
     assert not [name for name, content in files_in(folder).items() if any(root in content for root in roots)]
 
 
+def training_images(lab):
+    """The pixels of the lab's training images, and of those of the first release's runs."""
+    with zipfile.ZipFile(RELEASED / "images.zip") as archive:
+        files = [io.BytesIO(archive.read(name)) for name in archive.namelist() if name.endswith(".png")]
+    return np.stack(
+        [Image.open(file).convert("RGB").resize((32, 32)) for file in [*files, *lab.data.glob("train/*/*")]]
+    )
+
+
+def tensors_with_images(folder, images):
+    """Those that have an image's shape, or whose rows correlate with an image in either order of its axes."""
+
+    def standardised(rows):
+        rows = rows.reshape(-1, images[0].size).astype(float)
+        rows -= rows.mean(1, keepdims=True)
+        return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-9)
+
+    known = np.concatenate([standardised(images), standardised(images.transpose(0, 3, 1, 2))])
+    found = set(image_tensors(ffscil.load_model(folder)))
+    for name, values in load_file(folder / "state.safetensors").items():
+        is_whole = values.size and values.size % images[0].size == 0
+        if is_whole and np.abs(standardised(values) @ known.T).max() > 0.5:
+            found.add(name)
+    return found
+
+
 @pytest.mark.parametrize("name", built_in_methods())
-def test_a_moved_pack_gives_its_runs_scores_from_its_own_files_alone(lab, cli, tmp_path, monkeypatch, name):
+def test_a_moved_pack_gives_its_runs_scores_from_its_own_files_alone_and_holds_no_image(
+    lab, cli, tmp_path, monkeypatch, name
+):
     run = finished_run(name, lab, tmp_path / "results")
     original = ffscil.load_model(run)
     assert cli("pack", run, "--out", tmp_path / "new" / "model")[:2] == (0, f"{tmp_path / 'new' / 'model'}\n")
@@ -83,9 +122,138 @@ def test_a_moved_pack_gives_its_runs_scores_from_its_own_files_alone(lab, cli, t
         monkeypatch.setattr(loading, reader, None)
     model = ffscil.load_model(moved)
     assert np.array_equal(model.scores(PIXELS), original.scores(PIXELS)) and not (tmp_path / "cache").exists()
-    assert (model.description, model.calibration) == (original.description, original.calibration)
+    assert np.array_equal(model.features(PIXELS), original.features(PIXELS))
+    assert model.description == original.description
+    assert model.calibration == (original.calibration and original.calibration.for_release())
+    assert not tensors_with_images(moved, training_images(lab))
+    assert model.method.for_release(model.state).keys() == model.state.keys()  # so it can be packed again
     assert sorted(files_in(moved)) == ["README.md", "backbone.safetensors", "model.json", "state.safetensors"]
     assert_holds_no_path(moved, tmp_path)
+
+
+@pytest.mark.parametrize(("name", "tensor"), [("lga", "monitor/images"), ("target", "pool")])
+def test_packing_an_old_pack_again_removes_its_images(lab, cli, tmp_path, monkeypatch, name, tensor):
+    model, images = ffscil.load_model(finished_run(name, lab, tmp_path)), training_images(lab)
+    rebuilt = torch.from_numpy(images[:3]).permute(0, 3, 1, 2) / 255
+    with monkeypatch.context() as patch:
+        patch.setattr(pack, "released", lambda model: model)
+        pack.write_pack(model.changed(model.state | {tensor: rebuilt}, None), tmp_path / "old")
+    assert tensor in tensors_with_images(tmp_path / "old", images)
+    assert cli("pack", tmp_path / "old", "--out", tmp_path / "new")[0] == 0
+    assert not tensors_with_images(tmp_path / "new", images)
+    assert np.array_equal(ffscil.load_model(tmp_path / "new").scores(PIXELS), model.scores(PIXELS))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "is_image"),
+    [
+        ((5, 3, 32, 32), torch.float32, True),
+        ((20, 20, 3), torch.float32, True),
+        ((5, 32, 32), torch.float32, True),
+        ((5, 3 * 32 * 32), torch.float16, True),
+        ((900,), torch.uint8, True),
+        ((8, 64), torch.float32, False),
+        ((8, 64, 64), torch.float32, False),
+        ((16, 3, 3, 3), torch.float32, False),
+        ((), torch.int32, False),
+    ],
+)
+def test_which_tensors_are_taken_for_images(shape, dtype, is_image):
+    model = ffscil.load_model(FIXTURE / "model")
+    assert bool(image_tensors(model.changed({"kept": torch.zeros(shape, dtype=dtype)}, None))) == is_image
+
+
+HOARDER = """\
+import torch
+from ffscil.method import MethodInfo
+from ffscil.methods.fed_ncm_lora import FedNCMLora
+
+class Hoarder(FedNCMLora):
+    info = MethodInfo("hoarder", defaults=DEFAULTS)
+
+    def end_task(self, state, task):
+        return super().end_task(state, task) | {"memory": torch.ones(SHAPE)}
+"""
+
+
+@pytest.fixture
+def hoarder(lab, tmp_path):
+    """Trains a plug-in that keeps a tensor of the given shape. It gives the run, and a way to add code and reload."""
+
+    def trained(shape):
+        defaults = plan_run("fed-ncm-lora", "demo").method_settings
+        source = HOARDER.replace("SHAPE", str(shape)).replace("DEFAULTS", repr(dict(defaults)))
+
+        def edit(more=""):
+            path = Path(tempfile.mkdtemp(dir=tmp_path)) / "hoarder.py"
+            path.write_text(source + more)
+            registry._plugins.clear()
+            registry.load_plugins([path])
+
+        edit()
+        return lab.prepare("hoarder", tmp_path, **{"federation.base_rounds": 1}).execute(), edit
+
+    return trained
+
+
+def keeping(condition):
+    return f"\n    def for_release(self, state):\n        return {{k: v for k, v in state.items() if {condition}}}\n"
+
+
+def test_a_plugin_that_keeps_images_is_packed_only_once_it_says_what_to_release(hoarder, cli, tmp_path):
+    (run, edit), out = hoarder((2, 3, 32, 32)), tmp_path / "model"
+    code, _, err = cli("pack", run, "--out", out)
+    assert code == 2 and "may hold images, in memory" in err and "for_release" in err and not out.exists()
+    edit(keeping("k != 'memory'").replace("k: v", "k: v * (k != 'means')"))
+    code, _, err = cli("pack", run, "--out", out)
+    assert code == 2 and "change under its `for_release`" in err and not out.exists()
+
+    edit(keeping("True"))
+    assert "may be images: memory" in cli("pack", run, "--out", tmp_path / "whole")[2]
+    assert "may be images: memory" in (tmp_path / "whole" / "README.md").read_text()
+    edit(keeping("k != 'memory'"))
+    code, _, err = cli("pack", run, "--out", out)
+    assert code == 0 and "memory" not in err and "memory" not in load_file(out / "state.safetensors")
+
+
+def test_a_plugins_other_state_is_named_and_an_edit_that_changes_its_answers_is_refused(hoarder, cli, tmp_path):
+    (run, edit), out = hoarder((40, 64)), tmp_path / "model"
+    code, _, err = cli("pack", run, "--out", out)
+    card = (out / "README.md").read_text()
+    assert code == 0 and "memory" in err and "memory" in card and "holds no image" not in card
+    edit("# a remark\n")
+    assert np.array_equal(ffscil.load_model(out).scores(PIXELS), ffscil.load_model(run).scores(PIXELS))
+    edit("\n    def predict(self, *given):\n        return -super().predict(*given)\n")
+    with pytest.raises(ffscil.UserError, match="now gives other scores"):
+        ffscil.load_model(out)
+
+
+def test_only_real_sites_noise_gives_a_pack_its_guarantee(lab, cli, tmp_path):
+    run = lab.prepare("fed-ncm", tmp_path, **{"privacy.epsilon": 8.0, "federation.class_share": 1.0}).execute()
+    code, _, err = cli("pack", run, "--out", tmp_path / "simulated")
+    files = files_in(tmp_path / "simulated")
+    assert code == 0 and "no privacy guarantee" in err and b"no privacy guarantee" in files["README.md"]
+    assert any("protects" in note for note in ffscil.load_model(run).description.origin.notes)
+    assert not [name for name, content in files.items() if b"protects" in content]
+
+    (run / ROSTER_FILE).write_text("{}")
+    code, _, err = cli("pack", run, "--out", tmp_path / "real")
+    card = (tmp_path / "real" / "README.md").read_text()
+    assert "no privacy guarantee" not in err + card and "protects" in card and "| not recorded |" in card
+
+
+@pytest.mark.parametrize(
+    ("note", "is_secret"),
+    [("The counts of right answers on the sites' test images have no noise", True), ("It keeps no secret", False)],
+)
+def test_an_old_pack_keeps_only_a_true_guarantee(packed, cli, tmp_path, note, is_secret):
+    stored = json.loads((packed / "model.json").read_text())
+    stored["content"]["model"]["settings"]["privacy.epsilon"] = 8.0
+    stored["content"]["model"]["origin"]["notes"] = [f"privacy.epsilon protects each training image. {note}"]
+    (packed / "model.json").write_text(json.dumps(stored | {"checksum": hash_json(stored["content"])}))
+    assert cli("pack", packed, "--out", tmp_path / "new")[0] == 0
+    card = (tmp_path / "new" / "README.md").read_text()
+    assert ("protects" in card, "no privacy guarantee" in card) == (is_secret, not is_secret)
 
 
 @pytest.mark.parametrize("changes", [{}, {"model_type": "dinov2_with_registers", "use_swiglu_ffn": True}])
@@ -124,7 +292,8 @@ def test_a_pack_can_be_packed_again_and_loses_nothing(packed, cli, tmp_path):
     (tmp_path / "empty").mkdir()
     assert cli("pack", packed, "--out", tmp_path / "empty")[0] == 0
     before, after = ffscil.load_model(packed), ffscil.load_model(tmp_path / "empty")
-    assert (after.description, after.calibration) == (before.description, before.calibration)
+    assert (after.description, after.calibration) == (before.description, before.calibration.for_release())
+    assert after.answers(PIXELS, top=3, unknown=True) == before.answers(PIXELS, top=3, unknown=True)
     assert np.array_equal(after.scores(PIXELS), before.scores(PIXELS))
 
 
@@ -145,6 +314,31 @@ def test_a_full_disk_leaves_no_part_of_a_pack(packed, cli, tmp_path, monkeypatch
     monkeypatch.setattr(pack, "write_atomic", write)
     code, _, err = cli("pack", packed, "--out", tmp_path / "new")
     assert code == 2 and "No space left" in err and list(tmp_path.iterdir()) == [packed]
+
+
+KILLED_WHILE_PACKING = """\
+import os, signal, sys
+from ffscil.cli.main import main
+from ffscil.deploy import pack
+pack.model_card = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+main(sys.argv[1:])
+"""
+
+
+def test_the_next_pack_removes_what_a_killed_one_left_and_spares_a_live_one(packed, cli, tmp_path):
+    done = subprocess.run([sys.executable, "-c", KILLED_WHILE_PACKING, "pack", packed, "--out", tmp_path / "new"])
+    assert done.returncode == -signal.SIGTERM and list(tmp_path.glob(".*/*/backbone.safetensors"))
+    (tmp_path / ".ffscil-0123abcd.part").mkdir()  # from before drafts had locks
+    (tmp_path / ".ffscil-my-notes.part").mkdir()
+    with file_lock(tmp_path / ".ffscil-11111111.part" / pack.DRAFT_LOCK):
+        assert cli("pack", packed, "--out", tmp_path / "new")[0] == 0
+    assert sorted(os.listdir(tmp_path)) == [".ffscil-11111111.part", ".ffscil-my-notes.part", "model", "new"]
+
+
+def test_the_card_names_the_file_of_a_large_graphs_weights():
+    model = ffscil.load_model(FIXTURE / "model")
+    assert "`model.onnx` and `model.onnx.data`" in model_card(model, 1, ["model.onnx", "model.onnx.data"])
+    assert "model.onnx.data" not in model_card(model, 1, ["model.onnx"]) and "onnx" not in model_card(model, 1, [])
 
 
 @pytest.mark.parametrize("name", ["model.json", "state.safetensors", "backbone.safetensors"])
@@ -210,9 +404,13 @@ def test_the_onnx_form_gives_the_same_answers_without_torch(lab, cli, tmp_path):
     assert_holds_no_path(moved, tmp_path)
     patch_weights = load_file(moved / "backbone.safetensors")["patch_embed.proj.weight"]
     assert (moved / "model.onnx").read_bytes().count(patch_weights.tobytes()) == 1  # though several passes use them
-    words = [lab.data / "test", "--top", "2", "--reject", "0.5"]
+    for script in moved.rglob("*.py"):
+        ast.parse(script.read_text(encoding="utf-8"), feature_version=(3, 10))
+    words = [shutil.copytree(lab.data / "test", tmp_path / "青柠"), "--top", "2", "--reject", "0.5"]
     command = [sys.executable, "-c", WITHOUT_TORCH, moved / "predict_onnx.py", *words]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(
+        command, capture_output=True, encoding="utf-8", env=os.environ | {"PYTHONIOENCODING": "cp1252"}
+    )
     assert (done.returncode, done.stderr) == (0, "") and ",unknown," in done.stdout and ",class1," in done.stdout
     assert_same_answers(done.stdout, cli("predict", moved, *words)[1])
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,8 @@ import toy
 from ffscil.deploy.answers import answer_rows, ranked
 from ffscil.deploy.inputs import pixels_of
 from ffscil.images.decoding import PixelRange, decode
+from ffscil.method import image_tensor
+from ffscil.methods.shared.prototypes import cosines
 
 NAMES = ["=1+1", 'a, "b"', "c", "d", "e", "unknown"]
 
@@ -201,6 +204,55 @@ def test_on_another_processor_a_weights_file_is_known_by_its_content(lab, cli, t
     save_file(weights | {"cls_token": weights["cls_token"] + 1}, path)
     code, _, err = cli("predict", run, lab.data / "test/class2/test0.png")
     assert code == 2 and "differ from those of this run" in err
+
+
+def test_a_pipe_gets_utf8_whatever_the_systems_encoding(named, tmp_path):
+    shutil.copy(named[1] / "test/c/test0.png", tmp_path / "青柠é.png")
+    command = [sys.executable, "-m", "ffscil", "predict", named[0], "青柠é.png"]
+    done = subprocess.run(command, capture_output=True, cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert done.stdout.decode("utf-8").splitlines() == ["path,class", "青柠é.png,c"], done.stderr
+
+
+PIXELS = np.stack([toy.picture(colour, np.random.default_rng(1)) for colour in toy.COLOURS])
+
+
+@pytest.mark.parametrize("method", ["fed-ncm", "fed-ncm-cnn", "fed-ncm-lora"])
+def test_the_features_are_those_that_the_model_classifies(lab, method):
+    model = ffscil.load_model(lab.trace(method, **{"federation.class_share": 1.0}).directory)
+    features = model.features(PIXELS, batch_size=3)
+    scores = 10 * cosines(torch.from_numpy(features), model.state["means"])
+    assert model.has_own_features and scores.numpy() == pytest.approx(model.scores(PIXELS), abs=1e-4)
+    assert model.features([]).shape == (0, features.shape[1])
+
+
+PLUGIN = """\
+from ffscil.method import MethodInfo, Upload
+from ffscil.methods.fed_ncm import FedNCM
+
+class Mine(FedNCM):
+    info = MethodInfo("mine")
+
+    def {}:
+        return {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "result", "factor"),
+    [
+        ("embed(self, tensors, images)", "len(tensors['means']) * self.backbone.features(images)", 8),
+        ("describe_upload(self, phase)", "Upload(features=lambda _, images: 3 * self.backbone.features(images))", 3),
+        ("describe_upload(self, phase)", "None", 1),
+    ],
+)
+def test_a_plugins_features_are_those_that_it_names_or_else_the_backbones(lab, tmp_path, step, result, factor):
+    (plugin := tmp_path / "mine.py").write_text(PLUGIN.format(step, result))
+    run = ffscil.run(
+        "mine", "demo", dataset="folder", data=lab.data, results=tmp_path, settings=toy.SETTINGS, plugins=[plugin]
+    )
+    model = ffscil.load_model(run, plugins=[plugin])
+    plain = model.backbone.features(image_tensor(PIXELS, model.compute.device)).numpy()
+    assert model.features(PIXELS) == pytest.approx(factor * plain) and model.has_own_features == (factor != 1)
 
 
 def test_a_mistyped_path_is_refused_before_torch_is_imported(named):

@@ -9,16 +9,10 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from ffscil.cli.options import (
-    Commands,
-    as_amount,
-    as_count,
-    as_path,
-    command,
-)
+from ffscil.cli.options import Commands, as_amount, as_count, as_path, command
 from ffscil.cli.starting import import_networks
 from ffscil.deploy.answers import answer_rows, has_class_named_unknown
-from ffscil.deploy.calibration import REJECT_SHARE, is_private
+from ffscil.deploy.calibration import REJECT_SHARE
 from ffscil.deploy.lessons import find_lesson, read_pixels, with_known_spellings
 from ffscil.deploy.opening import is_packed, load_model
 from ffscil.errors import UserError, listing
@@ -29,9 +23,8 @@ from ffscil.io.plain_text import write_csv
 from ffscil.settings import DataSettings, validated
 
 if TYPE_CHECKING:
-    from ffscil.deploy.model import Model
-if TYPE_CHECKING:
     from ffscil.deploy.learning import Progress
+    from ffscil.deploy.model import Model
 
 
 def predict(args: Namespace) -> None:
@@ -41,7 +34,9 @@ def predict(args: Namespace) -> None:
     import_networks()
     model = load_model(args.run_dir, device=args.device)
     if unknown:
-        model.require_calibration()
+        excess = model.require_calibration().excess_rejection()
+        if excess and args.reject is None:
+            say(f"Warning: {excess}")
         if has_class_named_unknown(model.classes):
             say("Warning: a class is itself named unknown. The added column `rejected` tells the two meanings apart.")
     if args.top and model.calibration is None:
@@ -92,14 +87,21 @@ def pack(args: Namespace) -> None:
     model = load_model(args.model, device="cpu")
     if args.onnx:
         say("Exporting to ONNX, which may take a few minutes.")
-    write_pack(model, args.out, args.onnx)
+    _describe_pack(write_pack(model, args.out, args.onnx))
+    print(args.out)
+
+
+def _describe_pack(model: Model) -> None:
+    from ffscil.deploy.card import release_warnings
+
+    for warning in release_warnings(model):
+        say(f"Warning: {warning}")
     if model.calibration is None:
         say(f"The model has no calibration, which `predict --unknown` needs. {model.why_uncalibrated}")
-    if model.description.plugin_source:
+    if model.is_plugin:
         say(
             f"The folder holds no code of the plug-in '{model.description.method}', so `ffscil predict` needs --plugin."
         )
-    print(args.out)
 
 
 def learn(args: Namespace) -> None:
@@ -118,13 +120,12 @@ def learn(args: Namespace) -> None:
     learning.require_teachable(model, list(paths))
     pixels = read_pixels(paths, model.shape.image_side, model.pixel_range, args.skip_unreadable)
     taught, progress = learning.learn(model, pixels)
-    write_pack(taught, args.out)
+    taught = write_pack(taught, args.out)
 
     for one in progress:
         say(_in_words(one))
-    if taught.calibration is None:
-        say(f"The model has no calibration, which `predict --unknown` needs. {taught.why_uncalibrated}")
-    if is_private(taught.description.settings):
+    _describe_pack(taught)
+    if taught.description.origin.has_secret_noise:
         say(f"Warning: the run was private. {learning.NOT_PRIVATE}")
     if (args.model / "model.onnx").exists():
         say("The new folder has no form for ONNX Runtime. `ffscil pack --onnx` makes one from it.")

@@ -1,4 +1,4 @@
-"""From scores to named answers, and from those to the rows that `ffscil predict` prints. It needs no torch."""
+"""Turn scores into named answers, and those into the rows that `ffscil predict` prints. It needs no torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ UNKNOWN = "unknown"
 
 @dataclass(frozen=True)
 class Answer:
+    """A model's answer for one image."""
+
     classes: list[str]  # the likeliest first
     confidences: list[float]  # of each of them, given that the image is of a known class
     is_unknown: bool  # the image is unlike every class; always False unless that was asked for
@@ -24,7 +26,7 @@ class Answer:
 def ranked(
     class_names: Sequence[str], scores: np.ndarray, confidences: np.ndarray, is_unknown: np.ndarray, top: int
 ) -> list[Answer]:
-    """`scores` and `confidences` are (image, class). A class with a score of -inf is never named."""
+    """Give each image's `top` classes, from arrays of (image, class). A class with a score of -inf is never named."""
     if top < 1:
         raise UserError(f"top is {top}. Ask for at least 1 class.")
     answers = []
@@ -44,7 +46,7 @@ def has_class_named_unknown(class_names: Sequence[str]) -> bool:
 def answer_rows(
     paths: Sequence[str], answers: Sequence[Answer], class_names: Sequence[str], top: int | None, unknown: bool
 ) -> list[list[str]]:
-    """A header, and a row for each image. `top` and `unknown` are the flags of `ffscil predict`."""
+    """Give a header and a row for each image. `top` and `unknown` are the flags of `ffscil predict`."""
     columns = {"path": list(paths), "class": [answer.name for answer in answers]}
     if top:
         columns["confidence"] = [f"{answer.confidences[0]:.4f}" for answer in answers]

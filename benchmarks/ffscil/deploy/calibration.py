@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from ffscil.deploy.confidence import TEMPERATURES, class_weights, lowest_share, probabilities
+from ffscil.deploy.description import Part
 from ffscil.errors import UserError
 from ffscil.runs.record import read_stored
 
@@ -19,10 +20,7 @@ CALIBRATION_FILE = "calibration.json"  # in a run's folder
 OWN_DATA = ("folder", "sites")  # the data sets whose runs are calibrated
 REJECT_SHARE = 0.05  # of the images of known classes
 FEW_IMAGES = 40  # with fewer held-out images, the share that is rejected may be far from the one asked for
-
-
-class Part(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+STEPS_PER_DEVIATION = 8  # of the held-out likenesses in a packed model
 
 
 class Evaluation(Part):
@@ -35,16 +33,27 @@ class Evaluation(Part):
     # As the rule stood after the base task, against the classes of the later tasks:
     roc_auc: float | None
     unlearned_rejected: float | None
+    share_to_ask: float | None = None  # a value of --reject under which at most REJECT_SHARE of them are rejected
+
+    @property
+    def rejects_too_many(self) -> bool:
+        """Tell whether the rejected share of known images is over two standard errors above the promised one."""
+        error = (REJECT_SHARE * (1 - REJECT_SHARE) / self.images) ** 0.5
+        return self.known_rejected > REJECT_SHARE + 2 * error
 
 
 class Calibration(Part):
+    """What a model needs to give confidences and to answer `unknown`, as measured on its training images."""
+
     means: list[list[float]]  # of each class's plain features
     counts: list[Annotated[int, Field(ge=0)]]  # the images in each mean; 0 for a class that is never the answer
     held_out: Annotated[list[float], Field(min_length=1)]  # the likeness of each image while it was left out
     losses: list[float]  # of the confidences in held-out images, under each of TEMPERATURES
     trained_on: int = 0  # how many of those images could not be held out from the method
+    near_copies: int = 0  # how many further images were left out as near copies of those in the means
     evaluation: Evaluation | None = None
     is_extended: bool = False  # whether `learn` has changed it since the evaluation
+    is_rounded: bool = False  # whether `held_out` no longer holds any image's own value
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:
@@ -63,20 +72,20 @@ class Calibration(Part):
         return float(TEMPERATURES[np.argmin(self.losses)])
 
     def confidences(self, scores: np.ndarray) -> np.ndarray:
-        """From logits (image, class) to each class's probability, given that the image is of a known class."""
+        """Turn logits (image, class) into each class's probability, given that the image is of a known class."""
         return probabilities(scores, self.temperature)
 
     def weights(self) -> np.ndarray:
-        """(class, feature), for the classes that have images. An image's likeness is its best product with a row."""
+        """Give a row for each class that has images. An image's likeness is its largest product with a row."""
         counts = np.array(self.counts)
         return class_weights(np.array(self.means), counts)[counts > 0].astype(np.float32)
 
     def likeness(self, features: np.ndarray) -> np.ndarray:
-        """From `plain_features`. It is about 1 for a typical image of a known class."""
+        """Give the likeness of images from their `plain_features`. It is about 1 for a typical known image."""
         return (np.asarray(features) @ self.weights().T).max(1)
 
     def threshold(self, reject_share: float = REJECT_SHARE) -> float:
-        """The likeness that about this share of new images of the known classes stays below."""
+        """Give the likeness that about this share of new images of the known classes stays below."""
         if not 0 < reject_share < 1:
             raise UserError(
                 f"The share of known images to reject is {reject_share:g}. Give one between 0 and 1, such as 0.05."
@@ -86,9 +95,37 @@ class Calibration(Part):
     def is_unknown(self, features: np.ndarray, reject_share: float = REJECT_SHARE) -> np.ndarray:
         return self.likeness(features) < self.threshold(reject_share)
 
+    def for_release(self) -> Self:
+        """Round the held-out likenesses, whose exact values would show whether an image was among the training images.
+
+        All then move alike, so that the default threshold stays where it was.
+        """
+        if self.is_rounded:
+            return self
+        exact = np.array(self.held_out)
+        step = exact.std() / STEPS_PER_DEVIATION or 1
+        rounded = (exact / step).round() * step
+        rounded += self.threshold() - lowest_share(rounded, REJECT_SHARE)
+        return self.model_copy(update={"held_out": rounded.tolist(), "is_rounded": True})
+
+    def excess_rejection(self) -> str | None:
+        """Say so if clearly more of the run's test images are called unknown than is promised."""
+        tested = self.evaluation
+        if tested is None or not tested.rejects_too_many:
+            return None
+        share = tested.share_to_ask
+        other_share = f", or use --reject {np.format_float_positional(share)} in its place" if share else ""
+        return (
+            f"--unknown rejected {tested.known_rejected:.1%} of the known test images, and not {REJECT_SHARE:.0%}: "
+            "they differ from the training images. Expect as much of new images. Train on images from more occasions"
+            f"{other_share}."
+        )
+
     def summary(self) -> list[str]:
-        """Sentences for the terminal, the report and the model card."""
+        """Describe the calibration in sentences for the terminal and the model card."""
         sentences = [f"Confidences and unknown are calibrated on {sum(self.counts):,} training images."]
+        if self.near_copies:
+            sentences.append(f"That leaves out {self.near_copies:,} near copies of them.")
         if len(self.held_out) < FEW_IMAGES:
             sentences.append(f"With so few, the share of known images rejected may be far from {REJECT_SHARE:.0%}.")
         if self.trained_on:
@@ -108,6 +145,8 @@ class Calibration(Part):
                     f"After the base task, against the classes not yet learned, the ROC-AUC is {tested.roc_auc:.3f}, "
                     f"and {tested.unlearned_rejected:.1%} of their test images are called unknown."
                 )
+        if excess := self.excess_rejection():
+            sentences.append(excess)
         return sentences
 
 
@@ -117,7 +156,7 @@ class StoredCalibration(Part):
 
 
 def read_calibration(run_dir: Path) -> Calibration | None:
-    """None where the run stored none."""
+    """Read a run's calibration, or give None where it stored none."""
     path = run_dir / CALIBRATION_FILE
     if not path.is_file():
         return None
@@ -126,16 +165,16 @@ def read_calibration(run_dir: Path) -> Calibration | None:
 
 
 def is_private(settings: Mapping[str, Any]) -> bool:
-    """`settings` are a run's, under dotted keys."""
+    """Tell from a run's settings, under dotted keys, whether its uploads had noise."""
     return bool(settings.get("privacy.epsilon"))
 
 
 def why_uncalibrated(dataset: str, settings: Mapping[str, Any]) -> str:
-    """Why the model of such a run has no calibration, and how to get one."""
+    """Say why the model of such a run has no calibration, and how to get one."""
     if is_private(settings):
         return (
-            "A run with privacy.epsilon stores none, since it would tell of the training images what the guarantee "
-            "does not cover. Train without privacy.epsilon to get one."
+            "A run with privacy.epsilon stores none, since it would hold statistics of the training images without "
+            "noise. Train without privacy.epsilon to get one."
         )
     if dataset not in OWN_DATA:
         return (
@@ -148,6 +187,6 @@ def why_uncalibrated(dataset: str, settings: Mapping[str, Any]) -> str:
             "hold them all, `ffscil run --dataset sites` stores one."
         )
     return (
-        "It is made from the training images, of which some class needs two. Repeat the run's command with the same "
-        "data and --results, which adds it without training. Then repeat any `pack` or `learn`."
+        "It is made from the training images, of which some class needs two that are no near copies. Repeat the run's "
+        "command with the same data and --results, which adds it without training. Then repeat any `pack` or `learn`."
     )

@@ -1,6 +1,6 @@
 """Fitting a calibration to a model and labelled training images, for a run or for a lesson."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,14 @@ from torch.nn import functional
 
 from ffscil.backbones.vit import PromptedViT
 from ffscil.deploy.calibration import Calibration
-from ffscil.deploy.confidence import left_out_likeness, pooled, temperature_losses
+from ffscil.deploy.confidence import (
+    common_cosine,
+    left_out_likeness,
+    near_copy_groups,
+    pooled,
+    temperature_losses,
+    usual_distance,
+)
 from ffscil.devices import Compute
 from ffscil.method import LocalData, Method
 from ffscil.protocol.evaluation import usable_scores
@@ -19,22 +26,26 @@ from ffscil.tensors import Tensors, detached_on_device
 
 # The share of the side that each view loses at each edge, and whether it is mirrored. Closer views see less background.
 VIEWS = ((0, False), (1 / 8, True), (7 / 32, False))
+FOLDS = 5  # with 5 shots, each is left out alone
+MOST_IMAGES = 40  # of a class, in one calibration or lesson
+DIGITS = 6  # of stored numbers
+
+
+def untrained_features(backbone: Any, images: Tensor) -> Tensor:
+    """Give the features of a ViT or a CNN under its own weights, with nothing that a method has trained."""
+    return backbone.features(images) if isinstance(backbone, PromptedViT) else backbone.untrained_features(images)
 
 
 def plain_features(backbone: Any, images: Tensor, mirror: bool) -> Tensor:
-    """Of length 1: the mean over three views, under the backbone's own weights. `mirror` is the shape's."""
-    features_of = backbone.features if isinstance(backbone, PromptedViT) else backbone.untrained_features
+    """Average the untrained features of three views, and scale the mean to length 1. `mirror` allows a flipped view."""
     side, features = images.shape[-1], []
     for edge, is_mirrored in VIEWS:
         margin = int(side * edge)
         view = images[..., margin : side - margin, margin : side - margin]
-        features.append(functional.normalize(features_of(view.flip(-1) if mirror and is_mirrored else view)))
+        if mirror and is_mirrored:
+            view = view.flip(-1)
+        features.append(functional.normalize(untrained_features(backbone, view)))
     return functional.normalize(torch.stack(features).sum(0))
-
-
-FOLDS = 5  # with 5 shots, each is left out alone
-MOST_IMAGES = 40  # of a class, in one calibration or lesson
-DIGITS = 6  # of stored numbers
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,7 @@ def joined(parts: Sequence[Labelled]) -> Labelled:
 
 
 def places_in_class(labels: np.ndarray) -> np.ndarray:
-    """For each image, how many of its class come before it."""
+    """Count, for each image, how many of its class come before it."""
     places = np.zeros(len(labels), int)
     for label in np.unique(labels):
         places[labels == label] = np.arange((labels == label).sum())
@@ -64,15 +75,29 @@ def first_of_each_class(data: LocalData, most: int) -> LocalData:
     return data.subset(places_in_class(data.labels.cpu().numpy()) < most)
 
 
-def folds(data: LocalData) -> Iterator[np.ndarray]:
-    """Masks that part the images, each with an even share of every class."""
-    fold_of = places_in_class(data.labels.cpu().numpy()) % FOLDS
-    for fold in np.unique(fold_of):
-        yield fold_of == fold
+def groups_of(features: Labelled, earlier: Calibration | None = None) -> np.ndarray:
+    """Group near copies. A lesson may be one burst, so it takes the usual distance from the `earlier` calibration."""
+    if earlier:
+        usual = 1 - common_cosine(np.array(earlier.means), np.array(earlier.counts))
+    else:
+        usual = usual_distance(features.values, features.labels)
+    return near_copy_groups(features.values, features.labels, usual)
+
+
+def folds(labels: np.ndarray, groups: np.ndarray) -> list[np.ndarray]:
+    """Give masks that share out each class's groups evenly. A class with a single group is in no mask."""
+    fold_of = np.full(len(labels), -1)
+    for label in np.unique(labels):
+        distinct, places = np.unique(groups[labels == label], return_inverse=True)
+        if len(distinct) > 1:
+            fold_of[labels == label] = places % FOLDS
+    return [fold_of == fold for fold in range(FOLDS) if fold in fold_of]
 
 
 @dataclass(frozen=True)
 class Scorer:
+    """Computes the scores and features of labelled images under a method."""
+
     method: Method
     compute: Compute
     never_held: list[int]
@@ -89,18 +114,19 @@ class Scorer:
 
         return self._mapped(data, scores_of, latest.stop)
 
-    def left_out_scores(self, state: Tensors, data: LocalData, counts: np.ndarray) -> Labelled:
-        """Of images that the state was learned from, each under a state without it. `counts` are by class.
+    def left_out_scores(
+        self, state: Tensors, data: LocalData, groups: np.ndarray, counts: np.ndarray, is_learned: np.ndarray
+    ) -> Labelled:
+        """Score each image under a state that lacks it and its near copies. A class's only group gets no scores.
 
-        A class's only image cannot be left out, and gets no scores.
+        `is_learned` marks the images that the state was learned from, and `counts` gives their number in each class.
         """
         sizes = torch.from_numpy(counts).to(self.compute.device)
-        data = data.subset(sizes[data.labels] > 1)
-        parts = [
-            self.scores(self.state_from(self.method.without_images, state, part, sizes), part)
-            for part in map(data.subset, folds(data))
-        ]
-        return joined(parts) if parts else self.scores(state, data)
+        parts = []
+        for fold in folds(data.labels.cpu().numpy(), groups):
+            without = self.state_from(self.method.without_images, state, data.subset(fold & is_learned), sizes)
+            parts.append(self.scores(without, data.subset(fold)))
+        return joined(parts) if parts else self.scores(state, data.subset(np.zeros(len(data), bool)))
 
     def features(self, data: LocalData) -> Labelled:
         backbone, mirror = self.method.backbone, self.method.shape.mirror
@@ -113,15 +139,16 @@ class Scorer:
 
 
 def calibrated(features: Labelled, scores: Labelled, earlier: Calibration | None = None) -> Calibration | None:
-    """From training images' plain features and held-out scores, which are added to an `earlier` calibration.
+    """Fit a calibration to training images' plain features and held-out scores, or add them to an `earlier` one.
 
-    None where no class has two different images, since nothing then shows how much a class varies.
+    It is None where no class has two different images, since nothing then shows how much a class varies.
     """
     classes = scores.values.shape[1]
     means, counts = np.zeros((classes, features.values.shape[1])), np.zeros(classes, int)
     if earlier:
         means[: earlier.class_count], counts[: earlier.class_count] = earlier.means, earlier.counts
-    features = _without_copies(features)
+    is_first = groups_of(features, earlier) == np.arange(len(features.labels))
+    features = features.where(is_first)
     means, counts = pooled(means, counts, features.values, features.labels)
     if counts.max() < 2:
         return None
@@ -135,12 +162,7 @@ def calibrated(features: Labelled, scores: Labelled, earlier: Calibration | None
         held_out=np.sort(held_out).round(DIGITS).tolist(),
         losses=losses.round(DIGITS).tolist(),
         trained_on=earlier.trained_on if earlier else 0,
+        near_copies=int((~is_first).sum()) + (earlier.near_copies if earlier else 0),
         evaluation=earlier.evaluation if earlier else None,
         is_extended=earlier is not None,
     )
-
-
-def _without_copies(features: Labelled) -> Labelled:
-    """An image that is left out would still find its copy in the mean."""
-    _, first = np.unique(np.column_stack([features.labels, features.values]), axis=0, return_index=True)
-    return features.where(np.sort(first))

@@ -11,12 +11,22 @@ from ffscil.deploy.calibration import (
     CALIBRATION_FILE,
     FORMAT_VERSION,
     OWN_DATA,
+    REJECT_SHARE,
     Calibration,
     Evaluation,
     StoredCalibration,
     is_private,
 )
-from ffscil.deploy.calibration_fitting import MOST_IMAGES, Labelled, Scorer, calibrated, first_of_each_class, joined
+from ffscil.deploy.calibration_fitting import (
+    MOST_IMAGES,
+    Labelled,
+    Scorer,
+    calibrated,
+    first_of_each_class,
+    groups_of,
+    joined,
+    places_in_class,
+)
 from ffscil.deploy.confidence import calibration_error, probabilities
 from ffscil.devices import Compute
 from ffscil.errors import UserError
@@ -37,6 +47,7 @@ TRAINING_BUDGET, TEST_BUDGET = 2000, 1000
 LEAST_IMAGES = 10
 ENOUGH_UNUSED = 10  # a class with this many images that the run did not use is scored on those alone
 MOST_SCORED = 20  # of a class, so that no class outweighs the others
+LOWER_SHARES = (0.02, 0.01, 0.005, 0.002, 0.001, 1e-4, 1e-5, 1e-6)  # the values of --reject that a card may suggest
 
 
 def add_calibration(run: Run) -> None:
@@ -67,7 +78,7 @@ def execute_and_calibrate(run: Run, wait: bool = True, observe: Callable[[Histor
 def _store_calibration(
     run_dir: Path, title: str, method: Method, state: Tensors, partition: Partition, dataset: Dataset, compute: Compute
 ) -> None:
-    """A failure is only a warning: the run's figures do not need a calibration, and a later command tries again."""
+    """Store the calibration, or warn: the run's results do not need one, and a later command tries again."""
     try:
         calibration = RunCalibrator(method, state, partition, dataset, compute).calibration()
         if calibration is None:
@@ -83,6 +94,8 @@ def _store_calibration(
 
 @dataclass(frozen=True)
 class RunCalibrator:
+    """Fits a finished run's calibration to training images, and then measures it on test images."""
+
     method: Method
     state: Tensors
     partition: Partition
@@ -94,28 +107,36 @@ class RunCalibrator:
         scorer = Scorer(self.method, self.compute, [label for label, rows in enumerate(used) if not len(rows)])
         most = int(np.clip(TRAINING_BUDGET // len(used), LEAST_IMAGES, MOST_IMAGES))
         unused = [self._unused_rows(label, rows, most) if len(rows) else rows for label, rows in enumerate(used)]
-        images = self.partition.scenario.train_images
-
-        every = self._data(images, [np.concatenate(rows)[:most] for rows in zip(used, unused, strict=True)])
-        features = scorer.features(every)
-        unused = [rows[:MOST_SCORED] for rows in unused]
-        needed = [
-            rows[: MOST_SCORED - len(spare)] if len(spare) < ENOUGH_UNUSED else rows[:0]
+        # The images beyond the first `most` of a class only give scores.
+        chosen = [
+            np.concatenate([rows[:most], spare[: max(most - len(rows), MOST_SCORED)]])
             for rows, spare in zip(used, unused, strict=True)
         ]
+        data = self._data(self.partition.scenario.train_images, chosen)
+        features = scorer.features(data)
+        labels, groups = features.labels, groups_of(features)
         counts = np.array([len(rows) for rows in used])
-        left_out = scorer.left_out_scores(self.state, self._data(images, needed), counts)
-        scores = joined([scorer.scores(self.state, self._data(images, unused)), left_out])
+        is_used = places_in_class(labels) < counts.clip(max=most)[labels]
 
+        is_new = ~is_used[groups]  # the used images come first in each class, so they start their groups
+        is_needed = ~is_new & (np.bincount(labels[is_new], minlength=len(used))[labels] < ENOUGH_UNUSED)
+        new = scorer.scores(self.state, first_of_each_class(data.subset(is_new), MOST_SCORED))
+        left_out = scorer.left_out_scores(
+            self.state, data.subset(is_needed), groups[is_needed], counts, is_used[is_needed]
+        )
+        scores = joined([new, left_out])
+        scores = scores.where(places_in_class(scores.labels) < MOST_SCORED)
+
+        features = features.where(places_in_class(labels) < most)
         calibration = calibrated(features, scores)
         if calibration is None:
             return None
-        trained_on = 0 if self.method.defines("without_images") else len(left_out.labels)
+        trained_on = 0 if self.method.defines("without_images") else len(scores.labels) - len(new.labels)
         evaluation = self._evaluation(scorer, calibration, features, scores)
         return calibration.model_copy(update={"trained_on": trained_on, "evaluation": evaluation})
 
     def _used_rows(self) -> list[np.ndarray]:
-        """By class, the training images that some drawn client held, in the scenario's shuffled order."""
+        """List, by class, the training images that some drawn client held, in the scenario's shuffled order."""
         scenario, held = self.partition.scenario, set[int]()
         for task in scenario.shape.tasks:
             for client, classes in self.partition.task_holdings(task).items():
@@ -124,7 +145,7 @@ class RunCalibrator:
         return [np.array([row for row in rows if row in held], dtype=int) for rows in distinct]
 
     def _unused_rows(self, label: int, used: np.ndarray, most: int) -> np.ndarray:
-        """Further training images of the class, such as those beyond the shots. They are new to every method."""
+        """List further training images of the class, such as those beyond the shots. They are new to every method."""
         dataset, images = self.dataset, self.dataset.train.images
         rows = shuffled_rows(dataset.train, dataset.class_names.index(self.method.shape.class_names[label]), "train")
         original = np.arange(len(dataset.train.labels)) if dataset.originals is None else dataset.originals
@@ -138,6 +159,8 @@ class RunCalibrator:
         )
 
     def _evaluation(self, scorer: Scorer, calibration: Calibration, features: Labelled, scores: Labelled) -> Evaluation:
+        from sklearn.metrics import roc_auc_score  # late, since most runs have no calibration
+
         scenario, base = self.partition.scenario, self.method.shape.tasks[0]
         test = self._data(scenario.test_images, scenario.test_rows)
         test = first_of_each_class(test, int(np.clip(TEST_BUDGET // calibration.class_count, 5, 100)))
@@ -145,24 +168,21 @@ class RunCalibrator:
         is_known = ~np.isin(test_scores.labels, scorer.never_held)
         known = test_scores.where(is_known)
 
+        def rejected(share: float) -> float:
+            return float(calibration.is_unknown(test_features.values[is_known], share).mean())
+
         roc_auc = unlearned_rejected = None
         if after_base := calibrated(features.where(features.labels < base.stop), scores):
             is_learned = is_known & (test_features.labels < base.stop)
             likeness = after_base.likeness(test_features.values)
-            roc_auc = area_under_roc(likeness[is_learned], likeness[~is_learned])
+            roc_auc = float(roc_auc_score(is_learned, likeness))
             unlearned_rejected = float((likeness[~is_learned] < after_base.threshold()).mean())
         return Evaluation(
             images=len(known.labels),
             calibration_error=calibration_error(calibration.confidences(known.values), known.labels),
             uncalibrated_error=calibration_error(probabilities(known.values, 1), known.labels),
-            known_rejected=float(calibration.is_unknown(test_features.values[is_known]).mean()),
+            known_rejected=rejected(REJECT_SHARE),
             roc_auc=roc_auc,
             unlearned_rejected=unlearned_rejected,
+            share_to_ask=next((share for share in LOWER_SHARES if rejected(share) <= REJECT_SHARE), None),
         )
-
-
-def area_under_roc(known: np.ndarray, others: np.ndarray) -> float:
-    """The chance that a known image has a higher likeness than another one. Ties count half."""
-    others = np.sort(others)
-    below = (np.searchsorted(others, known, "left") + np.searchsorted(others, known, "right")) / 2
-    return float(below.mean() / len(others))

@@ -1,18 +1,22 @@
 """The model card: what a packed model is, where it comes from, and how to use it."""
 
 from ffscil.deploy.model import Model
+from ffscil.deploy.release import NO_GUARANTEE, has_simulated_privacy, image_tensors, keeps_unreviewed_state
+from ffscil.io.console import some_of
 from ffscil.io.plain_text import markdown_text
 from ffscil.registry import find_method
 
 
-def model_card(model: Model, format_version: int, onnx: bool) -> str:
+def model_card(model: Model, format_version: int, files: list[str]) -> str:
+    """Write the card of a released model, in Markdown. `files` names what its folder holds."""
     label = markdown_text(find_method(model.description.method).info.label)
     sections = {
-        "Use": _use(model, onnx),
+        "Use": _use(model, files),
         "Classes": _classes(model),
         "Training and accuracy": _sentences(_training(model)),
         "Confidence and unknown images": _sentences(_calibration(model)),
         "Preprocessing": _sentences(_preprocessing(model)),
+        "What it holds of the training images": _sentences(_contents(model)),
         "Limits": _sentences(LIMITS),
     }
     opening = (
@@ -26,28 +30,29 @@ def model_card(model: Model, format_version: int, onnx: bool) -> str:
 LIMITS = [
     "The figures hold for images like the training images. Check them anew after a change of camera, light or site.",
     "A confidence assumes that the image is of a known class, so an image of another class may get a high one.",
-    "The folder holds the backbone's weights, whose own licence applies, and statistics of the training images.",
+    "The folder holds the backbone's weights, whose own licence applies.",
 ]
 
 
 def _sentences(sentences: list[str]) -> str:
-    return "\n".join(f"- {markdown_text(sentence)}" for sentence in sentences)
+    return "\n".join(f"- {markdown_text(sentence.replace('`', ''))}" for sentence in sentences)
 
 
-def _use(model: Model, onnx: bool) -> str:
+def _use(model: Model, files: list[str]) -> str:
     flags = " --top 3 --unknown" if model.calibration else ""
-    plugin = " --plugin FILE.py" if model.description.plugin_source else ""
+    plugin = " --plugin FILE.py" if model.is_plugin else ""
     commands = [f"ffscil predict THIS_FOLDER IMAGES_OR_FOLDERS{flags}{plugin}"]
     if type(model.method).defines("grow"):
         commands.append(f"ffscil learn THIS_FOLDER NEW_IMAGES --out NEW_FOLDER{plugin}")
     parts = ["```sh\n" + "\n".join(commands) + "\n```"]
     if plugin:
         parts.append("The method is a plug-in, and the folder does not hold its code.")
-    if onnx:
+    if graph := [f"`{name}`" for name in files if name.startswith("model.onnx")]:  # large weights get their own file
         side = model.shape.image_side
         parts += [
-            "Without ffscil and torch, `predict_onnx.py` gives the same answers from `model.onnx`:",
-            "```sh\npip install onnxruntime pillow numpy tifffile imagecodecs\n"
+            "Without ffscil and torch, `predict_onnx.py` gives the same answers on Python 3.10 or later. Keep it "
+            f"together with `onnx_support` and {' and '.join(graph)}.",
+            "```sh\npip install onnxruntime pillow pillow-heif numpy tifffile imagecodecs\n"
             f"python THIS_FOLDER/predict_onnx.py IMAGES_OR_FOLDERS{flags}\n```",
             f"The graph takes `pixels`, as uint8 (image, {side}, {side}, 3) in RGB, "
             "and does the network's own resizing and normalisation. It gives `scores`, as (image, class), and for a "
@@ -60,7 +65,7 @@ def _use(model: Model, onnx: bool) -> str:
 
 
 def _classes(model: Model) -> str:
-    rows = ["| Index | Class | Learned |", "|---:|---|---|"]
+    rows = ["| Index | Class | Learned | Images seen |", "|---:|---|---|---:|"]
     for task in model.shape.tasks:
         for label in range(task.start, task.stop):
             if label in model.never_held:
@@ -69,8 +74,18 @@ def _classes(model: Model) -> str:
                 learned = "taught after the run"
             else:
                 learned = "in the base task" if task.is_base else f"in task {task.index}"
-            rows.append(f"| {label} | {markdown_text(model.shape.class_names[label])} | {learned} |")
-    return "\n".join(rows)
+            name = markdown_text(model.shape.class_names[label])
+            rows.append(f"| {label} | {name} | {learned} | {_images_seen(model, label)} |")
+    remark = "A run takes only as many images of a class as its profile and shots allow, however many the data has."
+    return "\n".join([*rows, "", remark])
+
+
+def _images_seen(model: Model, label: int) -> str:
+    origin, name = model.description.origin, model.shape.class_names[label]
+    taught = sum(lesson.images.get(name, 0) for lesson in model.description.lessons)
+    if label >= origin.classes:
+        return f"{taught:,}"
+    return "not recorded" if origin.images is None else f"{origin.images[label] + taught:,}"
 
 
 def _training(model: Model) -> list[str]:
@@ -94,7 +109,36 @@ def _training(model: Model) -> list[str]:
 def _calibration(model: Model) -> list[str]:
     if model.calibration:
         return model.calibration.summary()
-    return [f"It has no calibration, so it cannot answer unknown. {model.why_uncalibrated.replace('`', '')}"]
+    return [f"It has no calibration, so it cannot answer unknown. {model.why_uncalibrated}"]
+
+
+def _contents(model: Model) -> list[str]:
+    sentences = [
+        "It holds trained weights and statistics of each class. The mean feature of a class with one image is that "
+        "image's feature.",
+        *release_warnings(model),
+    ]
+    if not model.is_plugin:
+        sentences.insert(0, "It holds no image.")
+    if any(lesson.checksums for lesson in model.description.lessons):
+        sentences.append(
+            "It holds a checksum of each image that was taught later, so that none is learned twice. Whoever has such "
+            "an image can tell that it was taught."
+        )
+    return sentences
+
+
+def release_warnings(model: Model) -> list[str]:
+    """Say what a released model may give away beyond a built-in method's weights and statistics."""
+    sentences = [NO_GUARANTEE] if has_simulated_privacy(model) else []
+    if keeps_unreviewed_state(model):
+        sentences.append(
+            "The plug-in has no `for_release` step of its own, so whatever it keeps of single images is packed too. "
+            f"The state holds {some_of(sorted(model.state), 30)}."
+        )
+    elif model.is_plugin and (names := image_tensors(model)):
+        sentences.append(f"The plug-in's `for_release` keeps tensors that may be images: {some_of(names)}.")
+    return sentences
 
 
 def _preprocessing(model: Model) -> list[str]:

@@ -11,14 +11,16 @@ import numpy as np
 
 PRIOR_IMAGES = 2  # r_c leans towards the value of all classes, which counts as this many further images
 LEAST_COSINE = 0.05  # a class of unrelated images must not resemble everything
+NEAR_COPY = 0.2  # images are near copies within this share of the usual cosine distance in a class
 
 
 def _pair_sums(means: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """(n - 1) times the mean cosine between two of a class's n images, since n^2 |m|^2 = n + n (n - 1) r."""
+    """Give (n - 1) times the mean cosine between two of a class's n images, since n^2 |m|^2 = n + n (n - 1) r."""
     return np.where(counts > 1, counts * (means**2).sum(1) - 1, 0)
 
 
-def _common_cosine(means: np.ndarray, counts: np.ndarray) -> float:
+def common_cosine(means: np.ndarray, counts: np.ndarray) -> float:
+    """Give the mean cosine between two images of a class, over all classes."""
     return float(_pair_sums(means, counts).sum() / (counts - 1).clip(0).sum())
 
 
@@ -28,27 +30,52 @@ def _weights(means: np.ndarray, counts: np.ndarray, common: float) -> np.ndarray
 
 
 def class_weights(means: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """m_c / r_c. Some class must have two images."""
-    return _weights(means, counts, _common_cosine(means, counts))
+    """Give m_c / r_c for each class. Some class must have two images."""
+    return _weights(means, counts, common_cosine(means, counts))
 
 
 def pooled(
     means: np.ndarray, counts: np.ndarray, features: np.ndarray, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The means and counts with these images added."""
+    """Add these images to the classes' means and counts."""
     sums = means * counts[:, None]
     np.add.at(sums, labels, features)
     counts = counts + np.bincount(labels, minlength=len(counts))
     return sums / counts.clip(1)[:, None], counts
 
 
+def usual_distance(features: np.ndarray, labels: np.ndarray) -> float:
+    """Give the upper quartile of the cosine distances within classes. Near copies may make up most of the rest."""
+    classes = (features[labels == label] for label in np.unique(labels))
+    distances = [one for own in classes for one in (1 - own @ own.T)[np.triu_indices(len(own), 1)]]
+    return float(np.quantile(distances, 0.75)) if distances else 0.0
+
+
+def near_copy_groups(features: np.ndarray, labels: np.ndarray, usual: float) -> np.ndarray:
+    """Give each image the position of the first image of its class of which it is a near copy, or else its own.
+
+    An image that is left out would still find its near copies in the mean, such as the other frames of a burst, and
+    would look far more familiar than a new image does.
+    """
+    groups = np.arange(len(labels))
+    for label in np.unique(labels):
+        firsts: list[int] = []
+        for position in np.flatnonzero(labels == label):
+            distances = ((features[firsts] - features[position]) ** 2).sum(1) / 2  # 1 - cosine, and 0 for a copy
+            if firsts and distances.min() <= NEAR_COPY * max(usual, 0):
+                groups[position] = firsts[distances.argmin()]
+            else:
+                firsts.append(position)
+    return groups
+
+
 def left_out_likeness(means: np.ndarray, counts: np.ndarray, features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Of images that are in the means, each as if it were not. A class's only image gives no value."""
+    """Give the likeness of images that are in the means, each as if it were not. A class's only image gives none."""
     has_others = counts[labels] > 1
     features, labels = features[has_others], labels[has_others]
     sizes = counts[labels]
     others = (means[labels] * sizes[:, None] - features) / (sizes - 1)[:, None]
-    own_weights = _weights(others, sizes - 1, _common_cosine(means, counts))
+    own_weights = _weights(others, sizes - 1, common_cosine(means, counts))
     products = features @ class_weights(means, counts).T
     products[:, counts == 0] = -np.inf
     products[np.arange(len(labels)), labels] = (features * own_weights).sum(1)
@@ -56,7 +83,7 @@ def left_out_likeness(means: np.ndarray, counts: np.ndarray, features: np.ndarra
 
 
 def lowest_share(values: np.ndarray, share: float) -> float:
-    """The bound below which a further value falls with a chance of `share`.
+    """Give the bound below which a further value falls with a chance of `share`.
 
     It falls below the k-th lowest of n values with a chance of k / (n + 1), which is Weibull's quantile. Where even the
     lowest value is too high for that, a normal curve through the values goes further.
@@ -64,8 +91,8 @@ def lowest_share(values: np.ndarray, share: float) -> float:
     bound = float(np.quantile(values, share, method="weibull"))
     if share * (len(values) + 1) >= 1 or len(values) < 2:
         return bound
-    spread = values.std(ddof=1) * (1 + 1 / len(values)) ** 0.5
-    return min(bound, float(values.mean() + NormalDist().inv_cdf(share) * spread))
+    deviation = values.std(ddof=1) * (1 + 1 / len(values)) ** 0.5
+    return min(bound, float(values.mean() + NormalDist().inv_cdf(share) * deviation))
 
 
 TEMPERATURES = np.geomspace(1e-4, 1e3, 281)  # stored losses are for these, so they may never change
@@ -74,7 +101,7 @@ TINY = 1e-12
 
 
 def probabilities(scores: np.ndarray, temperature: float) -> np.ndarray:
-    """The softmax of scores / temperature. An image for which every class has -inf gets zeros."""
+    """Give the softmax of scores / temperature. An image for which every class has -inf gets zeros."""
     scores = np.asarray(scores, np.float64)
     best = scores.max(1, keepdims=True)
     weights = np.exp((scores - np.where(np.isfinite(best), best, 0)) / temperature)
@@ -82,7 +109,7 @@ def probabilities(scores: np.ndarray, temperature: float) -> np.ndarray:
 
 
 def temperature_losses(scores: np.ndarray, labels: np.ndarray, doubt: float = 0) -> np.ndarray:
-    """For each temperature, the summed log loss of the confidences as forecasts that the answers are right.
+    """Sum, for each temperature, the log loss of the confidences as forecasts that the answers are right.
 
     The losses of later images can be added to these. `doubt` wrong answers are spread over the right ones, so that a
     few images that are all right do not make every confidence 1.
@@ -97,7 +124,7 @@ def temperature_losses(scores: np.ndarray, labels: np.ndarray, doubt: float = 0)
 
 
 def calibration_error(confidences: np.ndarray, labels: np.ndarray) -> float:
-    """The expected calibration error: the mean gap between confidence and accuracy, in bins of equal width."""
+    """Give the expected calibration error: the mean gap between confidence and accuracy, in bins of equal width."""
     best, is_right = confidences.max(1), confidences.argmax(1) == labels
     bins = np.minimum((best * BINS).astype(int), BINS - 1)
     return float(np.abs(np.bincount(bins, weights=best - is_right)).sum() / len(labels))

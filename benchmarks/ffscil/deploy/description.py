@@ -11,6 +11,8 @@ from ffscil.tasks import Shape
 
 
 class Part(BaseModel):
+    """A part of a stored model or calibration. It never changes, and its numbers are finite."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
@@ -24,15 +26,20 @@ class Origin(Part):
     accuracy: float  # strict, in percent, on the run's test images after its last task
     test_images: int
     notes: list[str]
+    images: list[int] | None = None  # by class, the training images that clients held; None where that is not known
+    has_secret_noise: bool = False  # whether real sites added the noise of privacy.epsilon, which no seed then gives
 
 
 class Lesson(Part):
     """One use of `ffscil learn`."""
 
     images: dict[str, int]  # by class name
+    checksums: dict[str, list[str]] = {}  # of each class's images, so that none is learned twice
 
 
 class Description(Part):
+    """A model's method, settings, classes and history."""
+
     method: str
     method_version: int
     plugin_source: str  # a hash of a plug-in's code; empty for a built-in method
@@ -43,6 +50,8 @@ class Description(Part):
     pixel_range: PixelRange | None  # None: each type's default
     origin: Origin
     lessons: list[Lesson] = []
+    # A packed plug-in's scores for made-up pictures, which show whether an edit of its code has changed its answers.
+    probe_scores: list[list[float]] = []
 
     @model_validator(mode="after")
     def _classes_agree(self) -> Self:
@@ -55,7 +64,7 @@ class Description(Part):
 
 
 def method_of(name: str, plugin_source: str) -> MethodEntry:
-    """A model holds no code, so its method must be present."""
+    """Find a model's method, which must be present since a model holds no code."""
     if name in method_names():
         return find_method(name)
     if plugin_source:

@@ -1,11 +1,11 @@
-"""The model in a finished run's folder."""
+"""Reading the model in a finished run's folder."""
 
 import json
 from pathlib import Path
 
 from ffscil.backbones.loading import read_backbone
 from ffscil.backbones.sources import PRETRAINED, RANDOM
-from ffscil.deploy.calibration import CALIBRATION_FILE, Calibration, read_calibration
+from ffscil.deploy.calibration import CALIBRATION_FILE, Calibration, is_private, read_calibration
 from ffscil.deploy.description import Description, Origin, method_of
 from ffscil.deploy.model import Model
 from ffscil.devices import choose_compute, processor_name
@@ -19,6 +19,8 @@ from ffscil.runs.record import Record, read_record
 from ffscil.runs.reference import Weights
 from ffscil.runs.runner import LOCAL_PATHS_FILE
 from ffscil.settings import RunSettings, nest, validated
+
+ROSTER_FILE = "sites.json"  # only the server of real sites writes one
 
 
 def read_run(run_dir: Path, device: str) -> Model:
@@ -46,7 +48,7 @@ def read_run(run_dir: Path, device: str) -> Model:
         shape=record.shape,
         never_held=record.never_held,
         pixel_range=_trained_range(record, run_dir),
-        origin=_origin(record),
+        origin=_origin(record, run_dir),
     )
     backbone = read_backbone(kind, settings.backbone, record.shape.image_side)
     model = Model(description, checkpoint.state(), backbone, compute, _calibration(record, run_dir), local_paths)
@@ -55,7 +57,7 @@ def read_run(run_dir: Path, device: str) -> Model:
 
 
 def _check_weights(model: Model, record: Record) -> None:
-    """Processors round a ViT's resampled positions and its random weights differently, which is no other network."""
+    """Refuse other weights than the run's, but not another processor's rounding of positions or random weights."""
     backbone, blueprint = model.backbone, model.saved_backbone.blueprint
     if Weights(backbone.weights_hash, getattr(backbone, "checkpoint_hash", "")).are_those_of(record):
         return
@@ -77,7 +79,7 @@ def _check_weights(model: Model, record: Record) -> None:
 
 
 def _calibration(record: Record, run_dir: Path) -> Calibration | None:
-    """Plain prediction does not need it, so a damaged one costs only what it serves."""
+    """Read the calibration, or warn if it is damaged, since plain prediction does not need it."""
     try:
         calibration = read_calibration(run_dir)
         if calibration and calibration.class_count != record.shape.class_count:
@@ -91,7 +93,7 @@ def _calibration(record: Record, run_dir: Path) -> Calibration | None:
 
 
 def _trained_range(record: Record, run_dir: Path) -> PixelRange | None:
-    """None where the run stored none, so that it predicts with the default ranges on which it trained."""
+    """Give the run's pixel range, or None where it trained on each type's default range."""
     stored = record.provenance.get(PROVENANCE_KEY)
     try:
         return None if stored is None else parse_range(str(stored))
@@ -99,7 +101,9 @@ def _trained_range(record: Record, run_dir: Path) -> PixelRange | None:
         raise UserError(f"The record in {run_dir} has a damaged {PROVENANCE_KEY}. Repeat the run.") from error
 
 
-def _origin(record: Record) -> Origin:
+def _origin(record: Record, run_dir: Path) -> Origin:
+    has_secret_noise = is_private(record.settings) and (run_dir / ROSTER_FILE).is_file()
+    images = [count for task in record.shape.tasks for count in record.distinct_images(task)]
     return Origin(
         run=record.run,
         dataset=record.dataset,
@@ -108,4 +112,6 @@ def _origin(record: Record) -> Origin:
         accuracy=record.row(STRICT)[-1],
         test_images=sum(record.sessions[-1].total),
         notes=[*record.data_notes, *record.notes],
+        images=None if has_secret_noise else images,  # private sites keep their counts to themselves
+        has_secret_noise=has_secret_noise,
     )

@@ -1,4 +1,4 @@
-"""Paths, Pillow images and arrays, as the square pixels that a model was trained on."""
+"""Turning paths, Pillow images and arrays into the square pixels that a model was trained on."""
 
 import os
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ def each_image(images: Images) -> Iterable[Any]:
 
 
 def pixels_of(image: OneImage, side: int, pixel_range: PixelRange | None) -> np.ndarray:
-    """uint8 (side, side, 3). An image in memory gives what its file would."""
+    """Give the image as uint8 (side, side, 3). An image in memory gives what its file would."""
     if isinstance(image, str | os.PathLike):
         path = os.path.expanduser(image)
         if os.path.isdir(path):
@@ -68,7 +68,7 @@ def _from_array(values: np.ndarray, pixel_range: PixelRange | None) -> Image.Ima
 
 
 def _range_of(values: np.ndarray) -> PixelRange:
-    """For a model that was trained on ordinary images, and so has no range of its own."""
+    """Give an array's range, for a model that was trained on ordinary images and so has no range of its own."""
     if values.dtype.kind == "u" and values.dtype.itemsize == 2:
         return default_range(values.dtype)
     low, high = values.min(), values.max()
@@ -78,3 +78,10 @@ def _range_of(values: np.ndarray) -> PixelRange:
             "from 0 to 255, floats from 0 to 1, or uint16."
         )
     return PixelRange(0, 1 if values.dtype.kind == "f" and high <= 1 else 255)
+
+
+def probe_pictures(side: int) -> np.ndarray:
+    """Make up pictures on which two forms of a model can be compared: blots of colour, from coarse to fine."""
+    random = np.random.default_rng(0)
+    blots = [random.integers(0, 256, (count, count, 3), np.uint8) for count in (1, 2, 4, 8, side)]
+    return np.stack([np.asarray(Image.fromarray(one).resize((side, side))) for one in blots])

@@ -10,17 +10,19 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from ffscil.deploy.calibration import Calibration, is_private
+from ffscil.deploy.calibration import Calibration
 from ffscil.deploy.calibration_fitting import (
     MOST_IMAGES,
     Labelled,
     Scorer,
     calibrated,
     first_of_each_class,
+    groups_of,
     joined,
     places_in_class,
 )
 from ffscil.deploy.description import Lesson
+from ffscil.deploy.lessons import checksum, without_repeats
 from ffscil.deploy.model import Model
 from ffscil.errors import UserError
 from ffscil.federation.checkpoint import Checkpoint
@@ -63,7 +65,8 @@ def require_teachable(model: Model, names: Sequence[str]) -> None:
 
 
 def learn(model: Model, pixels: Mapping[str, np.ndarray]) -> tuple[Model, list[Progress]]:
-    """A new model; `model` stays as it is. `pixels` holds each class's images, as uint8 at the model's side."""
+    """Make a model that has also learned `pixels`, which holds each class's images as uint8 at the model's side."""
+    pixels = without_repeats(pixels, model.description.lessons)
     require_teachable(model, list(pixels))
     learned = _learned_classes(model)
     shape = _grown_shape(model, [name for name in pixels if name not in learned])
@@ -75,18 +78,27 @@ def learn(model: Model, pixels: Mapping[str, np.ndarray]) -> tuple[Model, list[P
     with showing_plugin_errors():
         state = _after_task(model, method, new) if len(new) else model.state
         counts = np.bincount(new.labels.cpu().numpy(), minlength=shape.class_count)
-        left_out = scorer.left_out_scores(state, first_of_each_class(new, MOST_IMAGES), counts)
+        some_new, some_more = first_of_each_class(new, MOST_IMAGES), first_of_each_class(more, MOST_IMAGES)
+        features = scorer.features(some_new)
+        groups = groups_of(features, model.calibration)
+        left_out = scorer.left_out_scores(state, some_new, groups, counts, np.ones(len(some_new), bool))
         # Further images of a known class are still new to this state.
-        scores = joined([left_out, scorer.scores(state, first_of_each_class(more, MOST_IMAGES))])
+        scores = joined([left_out, scorer.scores(state, some_more)])
         if len(more):
             state = scorer.state_from(method.with_images, state, more)
-        calibration = _extended(model.calibration, scorer, [new, more], scores, len(left_out.labels))
+        features = joined([features, scorer.features(some_more)])
+    trained_on = 0 if method.defines("without_images") else len(left_out.labels)
+    calibration = _extended(model.calibration, features, scores, trained_on)
 
     origin = model.description.origin
-    if is_private(model.description.settings) and NOT_PRIVATE not in origin.notes:
+    if origin.has_secret_noise and NOT_PRIVATE not in origin.notes:
         origin = origin.model_copy(update={"notes": [*origin.notes, NOT_PRIVATE]})
-    lessons = [*model.description.lessons, Lesson(images={name: len(own) for name, own in pixels.items()})]
-    taught = model.changed(state, calibration, shape=shape, origin=origin, lessons=lessons)
+    lesson = Lesson(
+        images={name: len(own) for name, own in pixels.items()},
+        checksums={name: sorted(map(checksum, own)) for name, own in pixels.items()},
+    )
+    lessons = [*model.description.lessons, lesson]
+    taught = model.changed(state, calibration, shape=shape, origin=origin, lessons=lessons, probe_scores=[])
 
     if not method.defines("without_images"):  # the new classes' scores are then of images that the state has seen
         scores = scores.where(scores.labels < model.shape.class_count)
@@ -100,7 +112,7 @@ def _learned_classes(model: Model) -> set[str]:
 
 
 def _grown_shape(model: Model, new_names: list[str]) -> Shape:
-    """A class that no client held is as new as any other, so it gives its name to a class of the new task."""
+    """Add a task with the new classes. A class that no client held is new too, and gives up its name."""
     shape = model.shape
     if not new_names:
         return shape
@@ -134,7 +146,7 @@ class OneSite:
 
 
 def _after_task(model: Model, method: Method, data: LocalData) -> Tensors:
-    """The steps that a run takes in a task, through the same server and site."""
+    """Take the steps that a run takes in a task, through the same server and site, and give the state after them."""
     task, settings = method.shape.tasks[-1], model.description.settings
     with tempfile.TemporaryDirectory(prefix="ffscil-learn-") as scratch:
         parts = method, Checkpoint(Path(scratch), model.compute.device), model.compute, settings["seed"]
@@ -149,17 +161,12 @@ def _after_task(model: Model, method: Method, data: LocalData) -> Tensors:
             return server.result(method.end_task, state, task)
 
 
-def _extended(
-    earlier: Calibration | None, scorer: Scorer, parts: list[LocalData], scores: Labelled, left_out: int
-) -> Calibration | None:
-    """Without a calibration of the old classes there is none, since that needs their images."""
+def _extended(earlier: Calibration | None, features: Labelled, scores: Labelled, trained_on: int) -> Calibration | None:
+    """Add a lesson to the calibration. A model that has none gets none, since that would need the old images."""
     if earlier is None:
         return None
-    features = joined([scorer.features(first_of_each_class(data, MOST_IMAGES)) for data in parts])
     calibration = calibrated(features, scores, earlier)
-    if calibration is None or scorer.method.defines("without_images"):
-        return calibration
-    return calibration.model_copy(update={"trained_on": earlier.trained_on + left_out})
+    return calibration and calibration.model_copy(update={"trained_on": earlier.trained_on + trained_on})
 
 
 def _answers(scores: Labelled, shape: Shape, name: str) -> Counter[str]:

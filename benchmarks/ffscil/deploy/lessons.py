@@ -1,5 +1,6 @@
-"""From the files of a lesson to pixels, under the names that the model knows. It needs no torch."""
+"""Reading the files of a lesson as pixels, under the names that the model knows. It needs no torch."""
 
+import hashlib
 import unicodedata
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -9,19 +10,20 @@ import numpy as np
 from tqdm import tqdm
 
 from ffscil.deploy.answers import UNKNOWN
+from ffscil.deploy.description import Lesson
 from ffscil.errors import UserError, listing
 from ffscil.images.cache import printable
 from ffscil.images.decoding import PixelRange, UnreadableImage, decode
 from ffscil.images.survey import FLAT_LEVELS
 from ffscil.io import limits
-from ffscil.io.console import say
+from ffscil.io.console import counted, say
 from ffscil.io.spellings import SHORT, without_spelling
 
 MOST_PIXEL_BYTES = 2 * 10**9  # a lesson is held in memory
 
 
 def find_lesson(source: Path, name: str | None = None, encoding: str = "") -> dict[str, list[str]]:
-    """Each class's image files. `name` says that all are of that one class."""
+    """List each class's image files. `name` says that all are of that one class."""
     try:
         paths, skipped = import_module("ffscil.datasets.lesson").read_lesson(source, name, encoding)
     except OSError as error:
@@ -42,7 +44,7 @@ def _is_same_name(first: str, second: str) -> bool:
 
 
 def with_known_spellings(paths: Mapping[str, list[str]], known: Sequence[str]) -> dict[str, list[str]]:
-    """`Hex_Bolt` stands for the model's `hex bolt`, and not for a second class beside it."""
+    """Take `Hex_Bolt` for the model's `hex bolt`, and refuse two spellings of a new class."""
     renamed: dict[str, list[str]] = {}
     for label, own in paths.items():
         alike = [label] if label in known else [name for name in known if _is_same_name(name, label)]
@@ -56,6 +58,11 @@ def with_known_spellings(paths: Mapping[str, list[str]], known: Sequence[str]) -
             raise UserError(
                 f"A new class cannot be named '{label}': that is the answer for an image unlike every class. Rename it."
             )
+        if not alike and (others := [name for name in renamed if _is_same_name(name, label)]):
+            raise UserError(
+                f"The class '{label}' is also spelt '{others[0]}'. Use one spelling if they are the same, or else "
+                "names that differ in more than case and spacing."
+            )
         renamed.setdefault(alike[0] if alike else label, []).extend(own)
     return renamed
 
@@ -63,7 +70,7 @@ def with_known_spellings(paths: Mapping[str, list[str]], known: Sequence[str]) -
 def read_pixels(
     paths: Mapping[str, list[str]], side: int, pixel_range: PixelRange | None, skip_unreadable: bool = False
 ) -> dict[str, np.ndarray]:
-    """By class, uint8 (image, side, side, 3), prepared as the model's training images were."""
+    """Read each class's images as uint8 (image, side, side, 3), prepared as the model's training images were."""
     files = [(label, path) for label, own in paths.items() for path in own]
     most = MOST_PIXEL_BYTES // (3 * side**2)
     limits.require_at_most(len(files), most, "images", "The lesson", "Teach a part of them at a time.")
@@ -92,3 +99,33 @@ def read_pixels(
             f"the depth and range of its training images:{listing(flat, 5)}"
         )
     return {label: np.stack(own) for label, own in pixels.items()}
+
+
+def checksum(pixels: np.ndarray) -> str:
+    return hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
+
+
+def without_repeats(pixels: Mapping[str, np.ndarray], earlier: Sequence[Lesson]) -> dict[str, np.ndarray]:
+    """Leave out each image that this lesson or an earlier one already has, since it would count twice."""
+    class_of = {one: name for lesson in earlier for name, own in lesson.checksums.items() for one in own}
+    fresh = {}
+    for name, images in pixels.items():
+        kept = []
+        for image in images:
+            key = checksum(image)
+            if key not in class_of:
+                class_of[key] = name
+                kept.append(image)
+            elif class_of[key] != name:
+                raise UserError(
+                    f"An image of '{name}' is also taught as '{class_of[key]}', in this lesson or an earlier one. "
+                    "Give each image one class. To correct an earlier lesson, teach the model from before it."
+                )
+        if kept:
+            fresh[name] = np.stack(kept)
+    if not fresh:
+        raise UserError("The model has already been taught all of these images. Use it as it is, or give other images.")
+    for name, images in pixels.items():
+        if repeats := len(images) - len(fresh.get(name, ())):
+            say(f"Passed over {counted(repeats, 'image')} of '{name}' that this lesson or an earlier one already has.")
+    return fresh

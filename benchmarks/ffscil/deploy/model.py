@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from os import PathLike
 from typing import Any
@@ -13,11 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ffscil.addons.hooks import own_declaration
 from ffscil.backbones.blueprints import SavedBackbone
 from ffscil.backbones.loading import build_backbone
 from ffscil.deploy.answers import Answer, ranked
 from ffscil.deploy.calibration import REJECT_SHARE, Calibration, why_uncalibrated
-from ffscil.deploy.calibration_fitting import plain_features
+from ffscil.deploy.calibration_fitting import plain_features, untrained_features
 from ffscil.deploy.confidence import probabilities
 from ffscil.deploy.description import Description
 from ffscil.deploy.inputs import Images, each_image, pixels_of
@@ -28,7 +31,7 @@ from ffscil.images.survey import FLAT_LEVELS
 from ffscil.io.console import say
 from ffscil.method import Method, image_tensor
 from ffscil.protocol.evaluation import usable_scores
-from ffscil.registry import find_method, showing_plugin_errors
+from ffscil.registry import built_in_methods, find_method, showing_plugin_errors
 from ffscil.runs.migrations import without_retired_settings
 from ffscil.settings import nest, validated
 from ffscil.tasks import Shape, Task
@@ -39,13 +42,13 @@ BATCH_SIZE = 32
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """What `ffscil.load_model` gives.
+    """A trained model, as `ffscil.load_model` gives it.
 
     `images` is a path, a Pillow image or an array, or any number of them. There is one result for each image.
     """
 
     description: Description
-    state: Tensors  # the method's whole final state
+    state: Tensors  # the method's final state; in a packed model, only what its `for_release` keeps
     saved_backbone: SavedBackbone
     compute: Compute
     calibration: Calibration | None = None
@@ -56,13 +59,13 @@ class Model:
 
     @property
     def classes(self) -> list[str]:
-        """In order of arrival, which is the order of the scores."""
+        """List the class names in order of arrival, which is the order of the scores."""
         return list(self.shape.class_names)
 
     def predict(
         self, images: Images, *, unknown: bool = False, reject_share: float = REJECT_SHARE, batch_size: int = BATCH_SIZE
     ) -> list[str]:
-        """Each image's class. With `unknown`, it is "unknown" for an image unlike every class."""
+        """Name each image's class. With `unknown`, it is "unknown" for an image unlike every class."""
         answers = self.answers(images, unknown=unknown, reject_share=reject_share, batch_size=batch_size)
         return [answer.name for answer in answers]
 
@@ -75,7 +78,7 @@ class Model:
         reject_share: float = REJECT_SHARE,
         batch_size: int = BATCH_SIZE,
     ) -> list[Answer]:
-        """Each image's `top` likeliest classes. Without a `calibration`, confidences are the scores' plain softmax."""
+        """Give each image's `top` likeliest classes. Without a `calibration`, confidences are a plain softmax."""
         if unknown:
             self.require_calibration().threshold(reject_share)  # a wrong share is refused before any work
         answers = []
@@ -88,10 +91,47 @@ class Model:
         return answers
 
     def scores(self, images: Images, *, batch_size: int = BATCH_SIZE) -> np.ndarray:
-        """The method's logits, as (image, class). A class that no client held has -inf."""
+        """Give the method's logits, as (image, class). A class that no client held has -inf."""
         no_images = np.empty((0, self.shape.class_count), np.float32)
         batches = (self.pixel_scores(pixels).numpy() for pixels in self._pixels_in_batches(images, batch_size))
         return np.concatenate([no_images, *batches])
+
+    def features(self, images: Images, *, batch_size: int = BATCH_SIZE) -> np.ndarray:
+        """Give the features that the model classifies, as (image, feature).
+
+        A method says which they are with `embed(state, images)`, or else with the `features` of an `Upload`. Where it
+        does neither, `has_own_features` is False, and they are those of the backbone as it was before any training.
+        """
+        features_of = self._own_features or partial(untrained_features, self.backbone)
+
+        def rows(pixels: np.ndarray) -> np.ndarray:
+            with self.compute.step(0), torch.no_grad(), showing_plugin_errors():
+                return features_of(image_tensor(pixels, self.compute.device)).flatten(1).float().cpu().numpy()
+
+        batches = [rows(pixels) for pixels in self._pixels_in_batches(images, batch_size)]
+        side = self.shape.image_side
+        return np.concatenate(batches) if batches else rows(np.zeros((1, side, side, 3), np.uint8))[:0]
+
+    @property
+    def has_own_features(self) -> bool:
+        """Tell whether the method says which features it classifies."""
+        return self._own_features is not None
+
+    @cached_property
+    def _own_features(self) -> Callable[[Tensor], Tensor] | None:
+        method = self.method
+        embed = getattr(method, "embed", None)
+        if callable(embed) and list(inspect.signature(embed).parameters)[1:] == ["images"]:
+            return partial(embed, self.state)
+        with self.compute.step(0), torch.no_grad(), showing_plugin_errors():
+            for phase in reversed([phase for task in self.shape.tasks for phase in method.phases(task)]):
+                upload = own_declaration(method, phase)
+                if upload and upload.features:
+                    download = self.state
+                    with suppress(KeyError):  # a packed state may lack a part of the download that only training reads
+                        download = method.broadcast(self.state, phase)
+                    return partial(upload.features, download)
+        return None
 
     def require_calibration(self) -> Calibration:
         if self.calibration is None:
@@ -101,6 +141,10 @@ class Model:
     @property
     def why_uncalibrated(self) -> str:
         return why_uncalibrated(self.description.origin.dataset, self.description.settings)
+
+    @property
+    def is_plugin(self) -> bool:
+        return self.description.method not in built_in_methods()
 
     @property
     def shape(self) -> Shape:
@@ -127,7 +171,7 @@ class Model:
         return self.method_for(self.shape)
 
     def method_for(self, shape: Shape) -> Method:
-        """The model's method, settings and backbone, for these classes and tasks."""
+        """Build the model's method, with its settings and backbone, for these classes and tasks."""
         method_class = find_method(self.description.method).load()
         stored = without_retired_settings(self.description.method, self.description.settings | self.local_paths)
         own = nest(stored).get("method", {})
@@ -136,19 +180,19 @@ class Model:
             return method_class(settings, shape, backbone)
 
     def changed(self, state: Tensors, calibration: Calibration | None, **description: Any) -> Model:
-        """Another model on the same backbone. The keywords replace fields of the `Description`."""
+        """Make another model on the same backbone. The keywords replace fields of the `Description`."""
         new = Description.model_validate(dict(self.description) | description)
         return replace(self, description=new, state=state, calibration=calibration)
 
     def pixel_scores(self, pixels: np.ndarray) -> Tensor:
-        """The method's logits, on the CPU, for uint8 (image, side, side, 3) at the model's own side."""
+        """Give the method's logits, on the CPU, for uint8 (image, side, side, 3) at the model's own side."""
         method = self.method
         with self.compute.step(0), torch.no_grad(), showing_plugin_errors():
             scores = method.predict(self.state, image_tensor(pixels, self.compute.device), self.latest)
         return usable_scores(scores, len(pixels), self.latest, self.never_held)
 
     def pixel_features(self, pixels: np.ndarray) -> np.ndarray:
-        """The features on which the calibration decides `unknown`."""
+        """Give the features on which the calibration decides `unknown`."""
         backbone = self.backbone
         with self.compute.step(0), torch.no_grad():
             return plain_features(backbone, image_tensor(pixels, self.compute.device), self.shape.mirror).cpu().numpy()

@@ -17,12 +17,12 @@ import numpy as np
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, DeduplicateHashedInitializersPass
 from onnxscript import opset18 as op
-from PIL import Image
 from torch import Tensor, nn
 
 from ffscil.backbones.loading import CPU
 from ffscil.backbones.traceable import traceable
 from ffscil.deploy.calibration_fitting import plain_features
+from ffscil.deploy.inputs import probe_pictures
 from ffscil.deploy.model import Model
 from ffscil.deploy.predict_onnx import GRAPH, METADATA_KEY, OnnxModel
 from ffscil.errors import UserError
@@ -33,15 +33,12 @@ from ffscil.tensors import detached_on_device
 SCRIPT = "predict_onnx.py"
 # The script reads images and writes answers with ffscil's own code, so the two cannot come to differ.
 SUPPORT_PACKAGE = "onnx_support"
-SUPPORT_MODULES = (
-    *("errors", "io/plain_text", "images/decoding", "images/formats", "images/listing"),
-    *("deploy/answers", "deploy/confidence"),
-)
+OWN_IMPORT = re.compile(r"^( *from )ffscil\.([\w.]+)", re.MULTILINE)
 TOLERANCE = 1e-3  # of the scores' size
 
 
-class Scorer(nn.Module):
-    """From pixels to the scores and, for a calibrated model, the likeness that decides `unknown`."""
+class Graph(nn.Module):
+    """The exported function: pixels give the scores and, in a calibrated model, the likeness behind `unknown`."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -61,14 +58,15 @@ class Scorer(nn.Module):
 
 
 def write_onnx(model: Model, folder: Path) -> None:
+    """Write the graph and its script, or refuse a model whose graph cannot be made or gives other scores."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything in the exporter can import ONNX Runtime
     model = replace(model, compute=CPU, state=detached_on_device(model.state, CPU.device))
-    pixels = _test_pictures(model.shape.image_side)
+    pixels = probe_pictures(model.shape.image_side)
     expected = {"scores": model.pixel_scores(pixels).numpy()}
     if model.calibration:
         expected["likeness"] = model.calibration.likeness(model.pixel_features(pixels))
     try:
-        program = _exported(Scorer(model), torch.from_numpy(pixels[:2]), list(expected))
+        program = _exported(Graph(model), torch.from_numpy(pixels[:2]), list(expected))
     except Exception as error:  # the exporter raises many kinds
         raise _refusal(model, "its prediction takes steps that cannot be exported") from error
     DeduplicateHashedInitializersPass()(program.model)  # each pass through the backbone brought its own copy of it
@@ -81,18 +79,11 @@ def write_onnx(model: Model, folder: Path) -> None:
     _write_script(folder)
 
 
-def _test_pictures(side: int) -> np.ndarray:
-    """Blots of colour from coarse to fine, which differ more than noise does."""
-    random = np.random.default_rng(0)
-    blots = [random.integers(0, 256, (count, count, 3), np.uint8) for count in (1, 2, 4, 8, side)]
-    return np.stack([np.asarray(Image.fromarray(one).resize((side, side))) for one in blots])
-
-
-def _exported(scorer: Scorer, example: Tensor, outputs: list[str]) -> Any:
+def _exported(graph: Graph, example: Tensor, outputs: list[str]) -> Any:
     with torch.no_grad(), _quietly():
-        scorer(example)  # it fills the cache of resizing matrices, which must not keep the exporter's placeholders
+        graph(example)  # it fills the cache of resizing matrices, which must not keep the exporter's placeholders
         return torch.onnx.export(
-            scorer.eval(),
+            graph.eval(),
             (example,),
             input_names=["pixels"],
             output_names=outputs,
@@ -106,7 +97,7 @@ def _exported(scorer: Scorer, example: Tensor, outputs: list[str]) -> Any:
 
 
 def _stable_sort(values: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
-    """The exporter lacks the sort that prompts are picked with. ONNX's TopK also keeps equal values in their order."""
+    """Stand in for the stable sort that picks prompts, which the exporter lacks. TopK keeps ties in order too."""
     axis: Any = op.Constant(value_ints=[dim])
     count = op.Gather(op.Shape(values), axis)
     return op.TopK(values, count, axis=dim, largest=int(descending), sorted=1)
@@ -114,7 +105,7 @@ def _stable_sort(values: Any, stable: bool = True, dim: int = -1, descending: bo
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter's remarks are about torch's insides, and the graph is checked afterwards."""
+    """Silence the exporter, whose remarks are about torch's insides. The graph is checked afterwards."""
     before = logging.root.manager.disable
     logging.disable()
     try:
@@ -133,11 +124,12 @@ def _about(model: Model) -> dict[str, Any]:
         "temperature": calibration.temperature if calibration else 1.0,
         "threshold": calibration.threshold() if calibration else None,
         "held_out": calibration.held_out if calibration else None,  # for the threshold of another share
+        "excess_rejection": calibration.excess_rejection() if calibration else None,
     }
 
 
 def _answers_alike(graph: Path, pixels: np.ndarray, expected: dict[str, np.ndarray]) -> bool:
-    """At other batch sizes than the exporter saw."""
+    """Compare the graph's outputs with the model's, at other batch sizes than the exporter saw."""
     try:
         runtime = OnnxModel(graph)
         batches = [runtime.outputs(pixels[:1]), runtime.outputs(pixels[1:])]
@@ -159,13 +151,16 @@ def _refusal(model: Model, cause: str) -> UserError:
 
 
 def _write_script(folder: Path) -> None:
-    def copy(module: str, target: Path) -> None:
-        source = (package_dir("ffscil") / f"{module}.py").read_text(encoding="utf-8")
-        write_atomic(target, re.sub(r"^from ffscil(\.\w+)?\.", f"from {SUPPORT_PACKAGE}.", source, flags=re.M))
-
     support = folder / SUPPORT_PACKAGE
     support.mkdir()
     write_atomic(support / "__init__.py", f'"""The parts of ffscil that {SCRIPT} needs."""\n')
-    for module in SUPPORT_MODULES:
-        copy(module, support / f"{Path(module).name}.py")
-    copy("deploy/predict_onnx", folder / SCRIPT)
+    _copy_module("deploy.predict_onnx", folder / SCRIPT, support)
+
+
+def _copy_module(module: str, target: Path, support: Path) -> None:
+    """Copy one of ffscil's modules to `target`, and all that it imports from ffscil into `support`."""
+    source = (package_dir("ffscil") / f"{module.replace('.', '/')}.py").read_text(encoding="utf-8")
+    write_atomic(target, OWN_IMPORT.sub(lambda line: f"{line[1]}{SUPPORT_PACKAGE}.{line[2].replace('.', '_')}", source))
+    for _, imported in OWN_IMPORT.findall(source):
+        if not (copy := support / f"{imported.replace('.', '_')}.py").exists():
+            _copy_module(imported, copy, support)

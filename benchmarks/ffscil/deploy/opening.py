@@ -1,4 +1,4 @@
-"""From a folder to its model, whether it is a run's or a packed one."""
+"""Opening a model, from a finished run or from a packed folder."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ PACK_FILES = ("model.json", "state.safetensors", "backbone.safetensors")
 
 
 def is_packed(folder: Path) -> bool:
-    """False for a run, and an error for anything else. It needs no torch, so a mistyped path is refused at once."""
+    """Tell a packed model from a run, and refuse anything else. It needs no torch, so the refusal comes at once."""
     if (folder / RECORD_FILE).is_file():
         read_record(folder)
         return False
@@ -32,7 +32,7 @@ def is_packed(folder: Path) -> bool:
 
 
 def load_model(path: str | Path, *, device: str = "auto", plugins: Iterable[str | Path] = ()) -> Model:
-    """The model of a finished run, or a packed model. A plug-in's method needs its file in `plugins`."""
+    """Open a finished run or a packed model. A plug-in's method needs its file in `plugins`."""
     folder = Path(os.path.expanduser(path))
     packed = is_packed(folder)
     load_plugins(plugins)
@@ -46,6 +46,9 @@ def load_model(path: str | Path, *, device: str = "auto", plugins: Iterable[str 
         model = read_run(folder, device)
     name, trained_with = model.description.method, model.description.plugin_source
     if trained_with and trained_with != find_method(name).info.source_hash:
+        from ffscil.deploy.release import require_packed_answers
+
+        require_packed_answers(model)
         say(
             f"Warning: the plug-in '{name}' has been edited since this run. These answers come from its "
             "present code and the run's old state. Restore the plug-in, or train again."

@@ -4,7 +4,10 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 from safetensors import SafetensorError
@@ -15,18 +18,24 @@ from ffscil.deploy.calibration import Calibration
 from ffscil.deploy.card import model_card
 from ffscil.deploy.description import Description, Part, method_of
 from ffscil.deploy.model import Model
+from ffscil.deploy.release import released
 from ffscil.devices import choose_compute
 from ffscil.errors import UserError
 from ffscil.io.files import hash_json, require_writable, write_atomic
+from ffscil.io.locks import file_lock
 from ffscil.tensors import Tensors, detached_on_device, digest
 
 FORMAT_VERSION = 1
 MANIFEST, CARD = "model.json", "README.md"
 STATE, BACKBONE = "state.safetensors", "backbone.safetensors"
 MOST_MANIFEST_BYTES = 200 * 10**6
+DRAFT, DRAFT_LOCK = ".ffscil-{}.part", "lock"
+REAL_NOISE_NOTE = "on the sites' test images have no noise"  # the only sign of real sites in the first packs
 
 
 class Manifest(Part):
+    """The content of model.json."""
+
     model: Description
     backbone: Blueprint
     calibration: Calibration | None
@@ -34,7 +43,7 @@ class Manifest(Part):
 
 
 def require_free(out: Path) -> None:
-    """A packed model replaces nothing, not even an earlier one, which may be all that is left of a lesson."""
+    """Refuse to replace anything, even an earlier model, which may be all that is left of a lesson."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists, and is left as it is. Name a new folder with --out, or remove it.")
     if out.resolve() == Path.cwd():
@@ -42,30 +51,54 @@ def require_free(out: Path) -> None:
     require_writable(out.resolve().parent, "--out")
 
 
-def write_pack(model: Model, out: Path, onnx: bool = False) -> None:
-    """The folder appears whole or not at all."""
+def write_pack(model: Model, out: Path, onnx: bool = False) -> Model:
+    """Write what the model may release, and return that. The folder appears whole or not at all."""
     require_free(out)
     if onnx:  # ONNX Runtime computes in fp32, and the folder's two forms must answer alike
         model = model.changed(model.state, model.calibration, precision="fp32")
-    target = out.resolve()
-    draft = target.with_name(f".ffscil-{uuid.uuid4().hex[:8]}.part")
+    model, target = released(model), out.resolve()
     try:
-        draft.mkdir()
-        if onnx:
-            from ffscil.deploy.onnx_export import write_onnx
+        _remove_abandoned_drafts(target.parent)
+        with _draft(target.parent) as draft:
+            if onnx:
+                from ffscil.deploy.onnx_export import write_onnx
 
-            write_onnx(model, draft)
-        _write_files(model, draft)
-        write_atomic(draft / CARD, model_card(model, FORMAT_VERSION, onnx))
-        if target.is_dir():
-            target.rmdir()  # it fails unless the folder is still empty
-        os.rename(draft, target)
+                write_onnx(model, draft)
+            _write_files(model, draft)
+            write_atomic(draft / CARD, model_card(model, FORMAT_VERSION, sorted(os.listdir(draft))))
+            if target.is_dir():
+                target.rmdir()  # it fails unless the folder is still empty
+            os.rename(draft, target)
     except OSError as error:
         raise UserError(
             f"Cannot write {out}: {error.strerror or error}. Free some disk space, or name another folder with --out."
         ) from error
+    return model
+
+
+@contextmanager
+def _draft(parent: Path) -> Iterator[Path]:
+    """Give an empty folder inside a hidden one, whose lock tells other processes that it is in use."""
+    hidden = parent / DRAFT.format(uuid.uuid4().hex[:8])
+    try:
+        with file_lock(hidden / DRAFT_LOCK):
+            (hidden / "model").mkdir()
+            yield hidden / "model"
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(hidden, ignore_errors=True)
+
+
+def _remove_abandoned_drafts(parent: Path) -> None:
+    """Remove what killed processes have left, which may be a whole backbone each."""
+
+    def give_up() -> None:
+        raise UserError("Another process is writing this draft.")
+
+    for hidden in parent.glob(DRAFT.format("[0-9a-f]" * 8)):
+        with suppress(UserError):
+            with file_lock(hidden / DRAFT_LOCK, give_up):
+                pass  # nobody takes up an abandoned draft again, and Windows cannot delete a held lock
+            shutil.rmtree(hidden, ignore_errors=True)
 
 
 def _write_files(model: Model, folder: Path) -> None:
@@ -108,7 +141,7 @@ def _read_manifest(folder: Path) -> Manifest:
             raise UserError(f"The packed model {folder} has format {version}, from a newer ffscil. Upgrade to read it.")
         if stored["checksum"] != hash_json(stored["content"]):
             raise _damaged(folder, f"{MANIFEST} fails its checksum")
-        return Manifest.model_validate_json(json.dumps(stored["content"]))
+        return Manifest.model_validate_json(json.dumps(_migrated(stored["content"])))
     except ValidationError as error:  # the checksum holds, so this is what its writer meant
         entry = ".".join(map(str, error.errors()[0]["loc"]))
         raise UserError(
@@ -116,8 +149,14 @@ def _read_manifest(folder: Path) -> Manifest:
         ) from error
     except FileNotFoundError as error:
         raise _damaged(folder, f"{MANIFEST} is missing") from error
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise _damaged(folder, f"{MANIFEST} cannot be read") from error
+
+
+def _migrated(content: dict[str, Any]) -> dict[str, Any]:
+    origin = content["model"]["origin"]
+    origin.setdefault("has_secret_noise", any(REAL_NOISE_NOTE in note for note in origin["notes"]))
+    return content
 
 
 def _read_tensors(folder: Path, name: str, manifest: Manifest) -> Tensors:

@@ -1,6 +1,7 @@
 """Classify images with the model.onnx beside this file, and print the CSV that `ffscil predict` prints.
 
-It needs onnxruntime, numpy and Pillow, and for images of more than 8 bits also tifffile and imagecodecs.
+It needs Python 3.10 or later with onnxruntime, numpy and Pillow. HEIC files also need pillow-heif, and images of more
+than 8 bits tifffile and imagecodecs.
 """
 
 import argparse
@@ -26,6 +27,8 @@ BATCH_SIZE = 16
 
 
 class OnnxModel:
+    """The graph of a packed model, with the classes and the calibration from its metadata."""
+
     def __init__(self, path: Path) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is on by default, and this is read at the import
         import onnxruntime
@@ -40,12 +43,12 @@ class OnnxModel:
         self.classes: list[str] = self.about["classes"]
 
     def outputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
-        """`scores`, and for a calibrated model `likeness`, from uint8 (image, side, side, 3)."""
+        """Give `scores`, and for a calibrated model `likeness`, from uint8 (image, side, side, 3)."""
         names = [output.name for output in self.session.get_outputs()]
         return dict(zip(names, self.session.run(names, {"pixels": pixels}), strict=True))
 
     def threshold(self, reject_share: float | None = None) -> float:
-        """The likeness below which an image is unknown."""
+        """Give the likeness below which an image is unknown."""
         if self.about["threshold"] is None:
             raise UserError("--unknown needs a calibration, which this model lacks. Its README.md says why.")
         if reject_share is None:
@@ -86,8 +89,11 @@ def main() -> int:
         print(f"Passed over {len(skipped)} of the files and folders:{listing(skipped)}", file=sys.stderr)
     if args.top and model.about["threshold"] is None:
         print("Warning: these confidences are not calibrated. The model's README.md says why.", file=sys.stderr)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the terminal lacks
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if args.unknown and args.reject is None and model.about["excess_rejection"]:
+        print(f"Warning: {model.about['excess_rejection']}", file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file or a pipe gets UTF-8. A terminal keeps its own encoding, which may lack some letters of a class's name.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     write_csv(sys.stdout, answer_rows(paths, answers, model.classes, args.top, unknown))
     return 0
 
