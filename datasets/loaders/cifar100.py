@@ -14,16 +14,14 @@ from ffscil.errors import UserError
 from ffscil.images.dataset import ArrayImages, DataRequest, Dataset, LabelledImages
 from ffscil.io.text import read_text
 
-from .archives import is_archive, unpacked
-from .assembly import TRAIN, checked_for_completeness, dataset_from_files, shortfalls
-from .canonical import in_canonical_order
-from .canonical_index import read_index
 from .download import Archive
-from .index_lists import with_index_lists
-from .layouts import read_folder
-from .locating import candidates, is_named_after, subfolder
-from .other_copies import require_no_other_copy
-from .split_names import splits_in
+from .shared.archives import is_archive, unpacked
+from .shared.assembly import TRAIN, checked_for_completeness, dataset_from_files, shortfalls
+from .shared.benchmark_source import require_no_other_copy
+from .shared.canonical import in_canonical_order, read_index
+from .shared.index_lists import with_index_lists
+from .shared.layouts import read_folder
+from .shared.locating import candidates, is_named_after, splits_in, subfolder
 
 ARCHIVE = Archive(
     "cifar-100-python.tar.gz",

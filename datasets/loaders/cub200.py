@@ -9,14 +9,13 @@ from ffscil.errors import UserError
 from ffscil.images.dataset import DataRequest, Dataset
 from ffscil.io.text import decode_text
 
-from .archives import is_archive, unpacked
-from .assembly import TEST, TRAIN, ImageFile, checked_for_completeness, dataset_from_files, sorted_classes
 from .download import Archive
-from .index_lists import rows_by_file, with_index_lists
-from .layouts import read_folder
-from .locating import candidates, is_named_after, subfolder
-from .other_copies import require_no_other_copy
-from .split_names import splits_in
+from .shared.archives import is_archive, unpacked
+from .shared.assembly import TEST, TRAIN, ImageFile, checked_for_completeness, dataset_from_files, sorted_classes
+from .shared.benchmark_source import require_no_other_copy
+from .shared.index_lists import rows_by_file, with_index_lists
+from .shared.layouts import read_folder
+from .shared.locating import candidates, is_named_after, splits_in, subfolder
 
 ARCHIVE = Archive(
     "CUB_200_2011.tgz",
@@ -59,7 +58,7 @@ def _folder(request: DataRequest) -> Path:
         if not present:
             require_no_other_copy(request, "CUB-200", NAMES, FORMS)
         archive = present[0] if present else ARCHIVE.download(request.folder)
-    if folder := _readable_folder(DataRequest(unpacked(archive))):
+    if folder := _readable_folder(DataRequest(unpacked(archive, request.settings.encoding))):
         return folder
     raise UserError(f"{archive} does not hold CUB-200 in a form that can be read: {FORMS}.")
 

@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 
 from ffscil.images.dataset import ArrayImages, DataRequest, Dataset, LabelledImages
 
-from .index_lists import refuse_index_lists
+from .shared.index_lists import refuse_index_lists
 
 SIDE = 32  # enlarged from 8, so that crops and generators work as on CIFAR
 TEST_EVERY = 4

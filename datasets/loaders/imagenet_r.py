@@ -7,14 +7,14 @@ from pathlib import Path
 from ffscil.errors import UserError
 from ffscil.images.dataset import DataRequest, Dataset
 
-from .assembly import TEST, VALIDATION, ImageFile, checked_for_completeness, dataset_from_files
-from .benchmark_source import BenchmarkSource
-from .class_folders import a_few
 from .download import Archive
-from .imagenet_classes import distinct_names, ids_in, training_ids_in
-from .imagenet_r_lists import BOTH, FILE_NAMES, find_lists, split_by_lists
-from .layouts import read_folder
-from .locating import is_named_after
+from .shared.assembly import TEST, VALIDATION, ImageFile, checked_for_completeness, dataset_from_files
+from .shared.benchmark_source import BenchmarkSource
+from .shared.class_folders import a_few
+from .shared.imagenet_classes import distinct_names, ids_in, training_ids_in
+from .shared.imagenet_r_lists import BOTH, FILE_NAMES, find_lists, split_by_lists
+from .shared.layouts import read_folder
+from .shared.locating import is_named_after
 
 IMAGES = 30_000
 WORDNET_IDS = """

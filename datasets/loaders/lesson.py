@@ -8,11 +8,10 @@ from ffscil.errors import UserError, listing
 from ffscil.images.cache import printable
 from ffscil.images.listing import walk
 
-from .archives import is_archive, unpacked
-from .assembly import TRAIN, ImageFile, sorted_classes
-from .folder import manifest_in
-from .layouts import TABLE_SUFFIXES, read_folder
-from .manifest import read_manifest
+from .shared.archives import is_archive, unpacked
+from .shared.assembly import TRAIN, ImageFile, sorted_classes
+from .shared.layouts import read_folder
+from .shared.manifest import TABLE_SUFFIXES, manifest_in, read_manifest
 
 NAME_IT = "If all the images are of one class, name it with --name."
 

@@ -10,15 +10,22 @@ from ffscil.images.dataset import DataRequest, Dataset
 from ffscil.images.listing import SUFFIXES, visible
 from ffscil.randomness import stream
 
-from .archives import is_archive, unpacked
-from .assembly import TEST, TRAIN, VALIDATION, ImageFile, checked_for_completeness, dataset_from_files, shortfalls
-from .imagenet_classes import english_names
 from .imagenet_r import is_imagenet_r
-from .index_lists import file_key, lists_folder, rows_by_file, with_index_lists
-from .layouts import read_folder
-from .locating import candidates, subfolder, subfolders
-from .manifest import read_rows
-from .split_names import splits_in
+from .shared.archives import is_archive, unpacked
+from .shared.assembly import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    ImageFile,
+    checked_for_completeness,
+    dataset_from_files,
+    shortfalls,
+)
+from .shared.imagenet_classes import english_names
+from .shared.index_lists import file_key, lists_folder, rows_by_file, with_index_lists
+from .shared.layouts import read_folder
+from .shared.locating import candidates, splits_in, subfolder, subfolders
+from .shared.manifest import read_rows
 
 SIDE = 84
 TRAIN_IMAGES, TEST_IMAGES = 500, 100
@@ -89,7 +96,8 @@ def _class_names(labels: list[str]) -> list[str]:
 
 def _find(request: DataRequest) -> tuple[list[ImageFile], list[str], dict[str, str] | None]:
     """The images, what was skipped, and the original names if they come from a whole ImageNet."""
-    where = DataRequest(unpacked(request.folder)) if is_archive(request.folder) else request
+    given, encoding = request.folder, request.settings.encoding
+    where = DataRequest(unpacked(given, encoding)) if is_archive(given) else request
     for folder in candidates(where, "miniimagenet", "imagenet", "ilsvrc"):
         if is_imagenet_r(folder):
             continue
@@ -102,7 +110,7 @@ def _find(request: DataRequest) -> tuple[list[ImageFile], list[str], dict[str, s
             files, originals = _from_imagenet(train, request)
             return files, [], originals
         if classes or TRAIN in splits_in(folder) or (images and (folder / "train.csv").is_file()):
-            return *read_folder(folder, request.settings.encoding), None
+            return *read_folder(folder, encoding), None
     raise request.not_there(
         f"There is no miniImageNet in {request.folder}, and it cannot be downloaded. Give --data a folder "
         "with images/ and split/, or with class folders, or a local ImageNet. Pickle, NumPy and Parquet copies are "

@@ -6,8 +6,8 @@ from pathlib import Path
 from ffscil.images.dataset import load_dataset
 from ffscil.settings import DataSettings
 
-from .canonical_index import index_of, write_index
 from .cifar100 import INDEX_FILE
+from .shared.canonical import index_of, write_index
 
 
 def main(words: list[str] | None = None) -> None:

@@ -14,14 +14,12 @@ from ffscil.protocol.site_data import joined
 from ffscil.settings import DataSettings
 from ffscil.sites.names import numbered_sites, read_class_list, site_name
 
-from .archives import is_archive, unpacked
-from .assembly import TEST, VALIDATION, ImageFile, dataset_from_files, sorted_classes
-from .folder import manifest_in
-from .index_lists import refuse_index_lists
-from .layouts import read_folder
-from .locating import subfolders
-from .manifest import read_manifest
-from .split_names import plain_split
+from .shared.archives import is_archive, unpacked
+from .shared.assembly import TEST, VALIDATION, ImageFile, dataset_from_files, sorted_classes
+from .shared.index_lists import refuse_index_lists
+from .shared.layouts import read_own_data
+from .shared.locating import plain_split, subfolders
+from .shared.manifest import manifest_in, read_manifest
 
 CLASS_LIST = "classes.txt"
 NO_SECOND_CLASS = ""
@@ -35,13 +33,6 @@ def ordered_classes(names: Iterable[str]) -> list[str]:
     return classes
 
 
-def _files(source: Path, encoding: str) -> tuple[list[ImageFile], list[str]]:
-    source = unpacked(source, encoding) if is_archive(source) else source
-    if manifest := manifest_in(source) if source.is_dir() else source:
-        return read_manifest(manifest, encoding), []
-    return read_folder(source, encoding)
-
-
 def _by_site(files: list[ImageFile], source: Path) -> dict[str, list[ImageFile]]:
     by_site: dict[str, list[ImageFile]] = {}
     for file in files:
@@ -53,7 +44,7 @@ def _by_site(files: list[ImageFile], source: Path) -> dict[str, list[ImageFile]]
 
 def read_site(source: Path, name: str, settings: DataSettings, needs_split: bool = False) -> Dataset:
     """One site's images. Of a manifest that names several clients, it takes the rows of `name`."""
-    files, skipped = _files(source, settings.encoding)
+    files, skipped = read_own_data(source, settings.encoding)
     if len({file.site for file in files if file.site}) > 1:
         by_site = _by_site(files, source)
         if name not in by_site:

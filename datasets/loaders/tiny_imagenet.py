@@ -10,13 +10,20 @@ from ffscil.images.dataset import DataRequest, Dataset
 from ffscil.images.listing import Found, visible, walk
 from ffscil.io.text import read_text
 
-from .assembly import TEST, TRAIN, VALIDATION, ImageFile, checked_for_completeness, dataset_from_files, shortfalls
-from .benchmark_source import BenchmarkSource
 from .download import Archive
-from .imagenet_classes import distinct_names, ids_in, is_wordnet_id, training_ids_in
-from .index_lists import file_key, refuse_index_lists
-from .locating import is_named_after, subfolders
-from .split_names import plain_split
+from .shared.assembly import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    ImageFile,
+    checked_for_completeness,
+    dataset_from_files,
+    shortfalls,
+)
+from .shared.benchmark_source import BenchmarkSource
+from .shared.imagenet_classes import distinct_names, ids_in, is_wordnet_id, training_ids_in
+from .shared.index_lists import file_key, refuse_index_lists
+from .shared.locating import is_named_after, plain_split, subfolders
 
 SIDE = 64
 CLASSES, TRAIN_IMAGES, TEST_IMAGES = 200, 500, 50

@@ -14,7 +14,7 @@ from ffscil.cli.arguments import experiment_request
 from ffscil.cli.main import build_parser
 from ffscil.errors import UserError
 from ffscil.io import limits
-from ffscil.io.text import read_user_toml
+from ffscil.io.text import read_toml
 from ffscil.plan import parse_assignments, plan_run
 from ffscil.settings import RunSettings, validated
 from ffscil.studies.fedtpg.settings import TpgSettings
@@ -48,19 +48,17 @@ def test_valid_toml_means_what_the_standard_says(saved):
         except tomllib.TOMLDecodeError:
             continue
         valid += 1
-        assert read_user_toml(Path(saved(text)), ["about"]) == expected
-        # Nor does a title or a Windows path change it.
-        beside = read_user_toml(Path(saved(f'My study\n{text}w = "C:\\models\\w.pt"')), ["about"])
-        assert beside == expected | {"w": "C:/models/w.pt"}
+        assert read_toml(Path(saved(text))) == expected
     assert valid > 150
 
 
-@pytest.mark.parametrize("quote", "'\"")
-def test_latex_stays_as_typed(saved, quote):
-    assert load_experiment(saved(rf"about = {quote}$\eta \times 2$.{quote}")).about == r"$\eta \times 2$."
+def test_latex_needs_single_quotes(saved):
+    assert load_experiment(saved(r"about = '$\eta \times 2$.'")).about == r"$\eta \times 2$."
+    with pytest.raises(UserError, match=r"line 1.*between 'single quotes'"):
+        load_experiment(saved(r'about = "$\eta \times 2$."'))
 
 
-@pytest.mark.parametrize("path", [r'"models\vit.pt"', r"'models\vit.pt'", r'"new\best.pt"', r'"new\\best.pt"'])
+@pytest.mark.parametrize("path", [r"'models\vit.pt'", r'"new\best.pt"', r'"new\\best.pt"'])
 def test_windows_paths_are_found(saved, tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)
     file = Path(path[1:-1].replace("\\", "/"))
@@ -71,27 +69,10 @@ def test_windows_paths_are_found(saved, tmp_path, monkeypatch, path):
     assert Path(in_file.settings.backbone.weights) == Path(in_command.settings.backbone.weights) == file
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "methods: teen",
-        "Methods teen",
-        "metods: teen",
-        "seeds 0, 1",
-        "seed",
-        "Shots: 1",
-        "federation.rounds 5",
-        "- seeds",
-    ],
-)
-def test_a_mistyped_key_is_no_title(saved, line):
-    with pytest.raises(UserError, match="line 2 has no '='"):
-        load_experiment(saved(f'My study\n{line}\nabout = "x"'))
-
-
-@pytest.mark.parametrize("title", ["Experiment 3: more rounds", "Bob's study", "Table 1\n=======", "my study", "実験"])
-def test_a_title_is_skipped(saved, title):
-    assert load_experiment(saved(f"{title}\n\nseeds = [4]")).seeds == [4]
+@pytest.mark.parametrize("line", ["methods: teen", "seeds 0, 1", "seed", "- seeds", "Bob's study", "実験"])
+def test_a_line_without_a_value_is_named(saved, line):
+    with pytest.raises(UserError, match=r"line 2.*key = value, or put # in front"):
+        load_experiment(saved(f'# My study\n{line}\nabout = "x"'))
 
 
 @pytest.mark.parametrize(
@@ -127,6 +108,7 @@ def test_a_title_is_skipped(saved, title):
         pytest.param("a = " + "[" * 5000 + "]" * 5000, [], "levels of nesting", id="lists"),
         pytest.param("settings = " + "{a=" * 5000 + "1" + "}" * 5000, [], "levels of nesting", id="tables"),
         pytest.param("settings" + '."a"' * 5000 + " = 1", [], "levels of nesting", id="dots"),
+        pytest.param("a = " + "[" * 21 + "]" * 21, [], "levels of nesting", id="just too deep"),
         pytest.param("seeds = [" + "9" * 5000 + "]", [], "one key or number", id="digits"),
         pytest.param("#" * limits.TOML_BYTES + "\n", [], "limit of 1 MB", id="bytes"),
     ],

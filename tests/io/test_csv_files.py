@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from ffscil.datasets.index_lists import with_index_lists
-from ffscil.datasets.manifest import read_manifest, read_rows
+from ffscil.datasets.shared.index_lists import with_index_lists
+from ffscil.datasets.shared.manifest import read_manifest, read_rows
 from ffscil.errors import UserError
 from ffscil.images.dataset import ArrayImages, DataRequest, Dataset, LabelledImages
 from ffscil.io import limits
@@ -72,20 +72,18 @@ def test_a_stray_quote_far_from_the_end_is_named_too(saved):
         read_rows(saved('path,label\n"a,b\n' + "c,d\n" * 50_000))
 
 
-@pytest.mark.parametrize(("encoding", "label"), [("cp1251", "болт"), ("cp1250", "śruba"), ("utf-16-le", "猫")])
-def test_other_encodings_take_a_setting_that_is_named(saved, capsys, encoding, label):
+@pytest.mark.parametrize(
+    ("encoding", "label"), [("cp1251", "болт"), ("cp1252", "café"), ("cp1250", "śruba"), ("utf-16-le", "猫")]
+)
+def test_other_encodings_are_read_only_where_they_are_named(saved, encoding, label):
     text = f"path,label\n0.png,{label}\n"
     assert read_manifest(saved(text, encoding), encoding)[0].label == label
-    assert read_manifest(saved(text), encoding)[0].label == label and not capsys.readouterr().err
-    try:
+    assert read_manifest(saved(text, "utf-8-sig"), encoding)[0].label == label  # a mark wins
+    with pytest.raises(UserError, match=r"data\.encoding"):
         read_manifest(saved(text, encoding))
-        message = capsys.readouterr().err
-    except UserError as error:
-        message = str(error)
-    assert "data.encoding" in message
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_the_usual_encodings_need_no_setting(saved, encoding):
     assert read_manifest(saved("path,label\r\n0.png,café\r\n", encoding))[0].label == "café"
 
@@ -114,6 +112,18 @@ def test_labels_that_really_differ_stay_apart(saved, names):
     assert tuple(file.label for file in files) == names
 
 
+@pytest.mark.parametrize("title", ["", "\n \n", "sep=;\n", "Bolts, May\n" * 9, '"A title\non two lines";;\n'])
+def test_a_title_changes_only_the_lines_numbers(saved, title):
+    rows = read_rows(saved(title + "path;label\n\n0.png;NA\n1.png;007, big"))
+    first = title.count("\n") + 3
+    assert rows == [(first, {"path": "0.png", "label": "NA"}), (first + 1, {"path": "1.png", "label": "007, big"})]
+
+
+def test_a_separator_within_a_heading_adds_no_column(saved):
+    with pytest.raises(UserError, match="line 2: more cells than headings"):
+        read_rows(saved('path,label,"size, mm"\n0.png,a,1,5'))
+
+
 def test_rows_above_a_sorted_header_are_not_dropped(saved):
     with pytest.raises(UserError, match="line 1: this row stands above the header"):
         read_manifest(saved("0.png,a\npath,label\n1.png,b"))
@@ -129,7 +139,7 @@ def test_a_misspelt_heading_is_pointed_out(saved, capsys):
     [
         ("TEXT_LINES", "path,label\n" + "a,b\n" * 40, "41 lines"),
         ("CSV_CELLS", "path,label\n" + "a,b\n" * 20, "42 cells"),
-        ("CSV_CELLS", "path,label,c,d,e,f,g,h\n" + "a\n" * 20, "cells or more"),
+        ("CSV_CELLS", "path,label,c,d,e,f,g,h\n" + "a\n" * 20, "168 cells"),
         ("CSV_COLUMNS", "path,label" + ",x" * 40, "42 columns"),
     ],
 )
@@ -153,7 +163,7 @@ def test_whatever_a_csv_writer_saves_is_read_back(saved):
         quoting = draw.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
         writer = csv.writer(text := io.StringIO(), delimiter=draw.choice(",;\t|"), quoting=quoting)
         writer.writerows([("Label", "Path"), *((label, "0.png") for label in labels)])
-        path = saved(text.getvalue(), draw.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+        path = saved(text.getvalue(), draw.choice(["utf-8", "utf-8-sig", "utf-16"]))
         assert [row["label"] for _, row in read_rows(path)] == labels
 
 

@@ -10,7 +10,7 @@ import pytest
 import tifffile
 
 import toy
-from ffscil.datasets import archives
+from ffscil.datasets.shared import archives
 from ffscil.errors import UserError
 from ffscil.images import listing
 from ffscil.images.dataset import load_dataset
@@ -54,7 +54,7 @@ def pack(path, members):
     [
         (["café", "über", "猫"], None, ""),
         (["café", "über", "猫"], "utf-8", ""),
-        (["café", "über"], "cp437", ""),
+        (["café", "über"], "cp437", "cp437"),
         (["болт", "гайка"], "cp866", "cp866"),
     ],
 )
@@ -67,6 +67,9 @@ def test_names_in_a_zip(tmp_path, names, written, setting, slash):
     for stand_in, name in zip(stand_ins, names, strict=False):
         path.write_bytes(path.read_bytes().replace((stand_in + slash).encode(), (name + slash).encode(written)))
     assert load(path, encoding=setting).class_names == names
+    if setting:
+        with pytest.raises(UserError, match=r"not UTF-8.*data\.encoding"):
+            load(path)
 
 
 @pytest.mark.parametrize(("offset", "value", "cause"), [(8, 1, "needs a password"), (10, 9, "with deflate64")])
@@ -101,8 +104,7 @@ def test_a_tar_header_past_the_limit_is_not_read(tmp_path):
         load(pack(tmp_path / "a.tgz", {"a" * 2_000_000: b""}))
 
 
-def test_a_tar_with_links_needs_no_extraction_filter(tmp_path, monkeypatch):
-    monkeypatch.setattr(tarfile.TarFile, "extract", None)  # before Python 3.11.4, it has no safe form
+def test_links_within_a_tar_are_followed(tmp_path):
     members = {"./a/0.png": png(0), "a/1.png": png(1), "b/0.png": png(2), "b/1.png": png(3)}
     members |= {"a/2.png": (tarfile.LNKTYPE, "a/0.png"), "b/2.png": (tarfile.SYMTYPE, "1.png")}
     assert load(pack(tmp_path / "a.tgz", members)).originals.tolist() == [0, 1, 0, 3, 4, 4]

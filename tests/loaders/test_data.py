@@ -11,6 +11,7 @@ import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -130,6 +131,29 @@ def test_image_modes_equal_rgb(tmp_path, mode):
     assert np.array_equal(cache.decode(path, 32), cache.decode(tmp_path / "plain.png", 32))
 
 
+@pytest.mark.parametrize("suffix", [".HEIC", ".heif", ".jpg"])
+def test_a_phones_heic_photos_are_read_upright(clean, suffix):
+    gradient = np.broadcast_to(np.arange(64, dtype=np.uint8)[:, None, None] * 4, (64, 64, 3))
+    (exif := Image.Exif())[0x0112] = 6
+    on_its_side = Image.fromarray(gradient).transpose(Image.Transpose.ROTATE_90)
+    pillow_heif.from_pillow(on_its_side).save(path := clean / f"train/ant/photo{suffix}", exif=exif.tobytes())
+    assert np.abs(cache.decode(path, 64).astype(int) - gradient).mean() < 3
+    assert str(path) in load(clean).train.images.paths
+
+
+def test_only_their_owner_reaches_cached_pixels_and_unpacked_archives(clean, tmp_path, monkeypatch):
+    monkeypatch.setenv("FFSCIL_CACHE", str(tmp_path / "cache"))
+    folders, archive = (
+        [tmp_path / "cache/images", tmp_path / "cache/unpacked"],
+        shutil.make_archive(clean, "zip", clean),
+    )
+    for _ in ("a new cache", "one that others could read"):
+        content(load(archive))
+        assert [folder.stat().st_mode & 0o777 for folder in folders] == [0o700, 0o700]
+        for folder in folders:
+            folder.chmod(0o755)
+
+
 def test_an_image_past_the_pixel_limit_is_refused(tmp_path):
     Image.new("1", (10_001, 10_000)).save(tmp_path / "huge.png")
     with pytest.raises(UserError, match="more than 100,000,000 pixels"):
@@ -215,7 +239,7 @@ def manifest_text(root):
     [
         str.encode,
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda text: text.replace(",", ";").replace("/", "\\").encode("cp1252"),
+        lambda text: text.replace(",", ";").replace("/", "\\").encode(),
         lambda text: text.replace(",", "\t").encode("utf-16"),
         lambda text: ("My images, 2024\n\n" + text.replace("\n", "\n,,\n\n")).encode(),
         lambda text: text.replace("path,label,split", "File Name, Class, Set").replace("train", "TRAIN").encode(),
@@ -371,7 +395,8 @@ def test_index_lists_fix_the_images_and_name_those_missing(official_cifar, tmp_p
     (lists := tmp_path / "lists" / "cifar100").mkdir(parents=True)
     (lists / "session_1.txt").write_text("0\n4\n")
     (lists / "session_2.txt").write_text("5\r\n1\r\n")
-    settings = plan_run("fed-ncm", "laptop", None, {"split.base_classes": 1, "shots": 1}).settings
+    changes = {"split.base_classes": 1, "shots": 1, "federation.few_shot_images": "shared"}
+    settings = plan_run("fed-ncm", "laptop", None, changes).settings
     scenario = build_scenario(load(tmp_path, "cifar100", index_lists=str(lists.parent)), settings)
     assert [sorted(rows) for rows in scenario.train_rows] == [[0, 4], [5]]
     (lists / "session_3.txt").write_text("77\n")

@@ -11,7 +11,7 @@ import yaml
 import toy
 from ffscil.datasets import imagenet_r, miniimagenet, tiny_imagenet
 from ffscil.datasets.download import Archive
-from ffscil.datasets.imagenet_classes import distinct_names
+from ffscil.datasets.shared.imagenet_classes import distinct_names
 from ffscil.errors import UserError
 from ffscil.images.dataset import load_dataset
 from ffscil.io.paths import package_dir

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ffscil.datasets.manifest import read_manifest
+from ffscil.datasets.shared.manifest import read_manifest
 from ffscil.errors import UserError
 
 

@@ -9,8 +9,7 @@ import pytest
 import made_up_cifar as cifar
 import toy
 from ffscil.datasets import cifar100
-from ffscil.datasets.canonical import ReorderedImages, in_canonical_order
-from ffscil.datasets.canonical_index import read_index
+from ffscil.datasets.shared.canonical import ReorderedImages, in_canonical_order, read_index
 from ffscil.images import cache
 from ffscil.images.dataset import UNUSED, ArrayImages, Dataset, LabelledImages, load_dataset
 from ffscil.plan import plan_run

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ffscil.images.decoding import PixelRange, UnreadableImage, decode
 from ffscil.images.survey import Summary, survey
 from ffscil.io import limits
-from ffscil.io.files import hash_json, require_writable, write_atomic
+from ffscil.io.files import hash_json, require_private, write_atomic
 from ffscil.io.paths import cache_dir
 
 FILE_BYTES_LIMIT = 4_000_000_000
@@ -23,7 +23,7 @@ CHECKSUM_BYTES = 4
 
 
 def printable(text: str) -> str:
-    """With an escape for each byte of a file's name that is not UTF-8."""
+    """Escape each byte of a file's name that is not UTF-8."""
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
@@ -48,11 +48,11 @@ class FileImages:
             stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
             signature.update(os.fsencode(os.path.abspath(path)) + stamp.encode())
         folder = cache_dir() / "images"
-        require_writable(folder, "the FFSCIL_CACHE variable")
+        require_private(folder, "the FFSCIL_CACHE variable")
         return folder / signature.hexdigest()
 
-    def _remembered(self, suffix: str, compute: Callable[[], str]) -> str:
-        """From the cache, unless the checksum beside it shows it to be damaged."""
+    def _cached(self, suffix: str, compute: Callable[[], str]) -> str:
+        """Take a result from the cache, unless the checksum beside it shows it to be damaged."""
         stored, checksum = self._cache.with_suffix(suffix), self._cache.with_suffix(f"{suffix}-checksum")
         with suppress(OSError):
             content = stored.read_bytes()
@@ -73,11 +73,11 @@ class FileImages:
         return content.hexdigest()
 
     def fingerprint(self) -> str:
-        files = self._remembered(".hash", self._hash_files)
+        files = self._cached(".hash", self._hash_files)
         return hash_json([files, self.pixel_range]) if self.pixel_range else files
 
     def summaries(self) -> list[Summary]:
-        stored = self._remembered(".survey", lambda: json.dumps(survey(self.paths)))
+        stored = self._cached(".survey", lambda: json.dumps(survey(self.paths)))
         return [Summary(*fields) for fields in json.loads(stored)]
 
     @property
@@ -94,8 +94,8 @@ class FileImages:
         return json.dumps(hashes)
 
     def pixel_hashes(self) -> np.ndarray:
-        """Of each image as `read` gives it, whatever its file's name and format."""
-        return np.array(json.loads(self._remembered(f".{self._size_and_scale}-hashes", self._hash_pixels)), np.uint64)
+        """Hash each image as `read` gives it, whatever its file's name and format."""
+        return np.array(json.loads(self._cached(f".{self._size_and_scale}-hashes", self._hash_pixels)), np.uint64)
 
     def name(self, row: int) -> str:
         return self.paths[row]
@@ -116,7 +116,7 @@ class FileImages:
         store = self._cache.with_suffix(f".{self._size_and_scale}")
         # Each slot carries a checksum, so an empty, torn or concurrently written one is just decoded again.
         with open(
-            os.open(store, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o644), "r+b", buffering=0
+            os.open(store, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600), "r+b", buffering=0
         ) as file:
             for position, row in enumerate(rows.tolist()):
                 offset = row * (size + CHECKSUM_BYTES)

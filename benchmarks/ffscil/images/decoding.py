@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ffscil.errors import UserError
-from ffscil.images.formats import DeepImage, as_rgb, deep_image, opened, upright
+from ffscil.images.formats import DeepImage, as_rgb, deep_image, opened, upright, without_warnings
 
 SAMPLED_SIDE = 512  # of a larger image, every n-th row and column is measured
 FEW_VALUES = 16  # among fewer distinct values than this, none counts as stray
@@ -104,7 +103,7 @@ class UnreadableImage(UserError):
 def decode(path: str | Path, side: int, pixel_range: PixelRange | None = None) -> np.ndarray:
     """The centre square of an upright image, resized to `side`. `pixel_range` scales deep and float images."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with without_warnings():
             image = _in_bytes(path, pixel_range)
     except Exception as error:  # decoders raise many kinds
         raise UnreadableImage(f"Cannot read the image {path}: {error}. Replace or remove the file.") from error

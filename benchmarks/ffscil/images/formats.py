@@ -1,5 +1,6 @@
 """Opening an image file. Pillow does it, except where it would lose bits: deep colour, and deep or signed TIFF."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ TOO_LARGE = f"it has more than {PIXEL_LIMIT:,} pixels"
 USUAL_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
 # Pillow recognises these, but leaves their decoding to another program.
 UNDECODED_FORMATS = ("EPS", "WMF", "MPEG", "BUFR", "GRIB", "HDF5")
-PNG_DEPTH_AT = 24  # the byte of a PNG file that holds its bits per value
+HEIF_SUFFIXES = (".heic", ".heif", ".hif")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,19 @@ class DeepImage:
 @cache
 def _formats() -> tuple[str, ...]:
     Image.init()
+    with suppress(ImportError):  # a pack's ONNX script runs without it, unless it is given such a file
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
     return (*USUAL_FORMATS, *(name for name in Image.ID if name not in USUAL_FORMATS + UNDECODED_FORMATS))
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Silence the decoders, which warn of harmless flaws in many real files."""
+    with warnings.catch_warnings():  # its `action` argument is missing from Python 3.10, on which packs run
+        warnings.simplefilter("ignore")
+        yield
 
 
 def is_tiff(path: str | Path) -> bool:
@@ -45,12 +58,14 @@ def _require_small(pixels: int) -> None:
 
 @contextmanager
 def opened(path: str | Path) -> Iterator[ImageFile.ImageFile | None]:
-    """The file with only its header read, or None for a kind of TIFF that Pillow lacks."""
+    """Open a file and read only its header, or give None for a kind of TIFF that Pillow lacks."""
     try:
         file = Image.open(path, formats=_formats())
     except Image.DecompressionBombError:
         raise ValueError(TOO_LARGE) from None
     except UnidentifiedImageError:
+        if str(path).lower().endswith(HEIF_SUFFIXES) and "HEIF" not in _formats():
+            raise ImportError("HEIC files need `pip install pillow-heif`") from None
         if not is_tiff(path):
             raise
         yield None
@@ -82,7 +97,7 @@ def has_more_frames(file: Image.Image) -> bool:
 
 
 def deep_image(path: str | Path, file: ImageFile.ImageFile | None) -> DeepImage | None:
-    """The file's own values, or None if they are bytes. `file` is what `opened` gave."""
+    """Read the file's own values, or give None if they are bytes. `file` is what `opened` gave."""
     if file is None or _is_deep_tiff(file):
         return _from_tiff(path)
     if file.format == "FITS" and file.mode == "I;16":  # its integers are signed, which Pillow overlooks
@@ -106,13 +121,13 @@ def _is_deep_tiff(file: Image.Image) -> bool:
 
 
 def _deep_colour(path: str | Path, file: ImageFile.ImageFile) -> np.ndarray | None:
-    """Pillow keeps only the upper 8 bits of these, and 12-bit values hardly reach them."""
+    """Read deep colour, of which Pillow keeps only the upper 8 bits. 12-bit values hardly reach those."""
     if file.format == "PNG":
-        with open(path, "rb") as raw:
-            if raw.read(PNG_DEPTH_AT + 1)[PNG_DEPTH_AT] == 16:
-                import imagecodecs
+        *_, raw_mode = file.tile[0]
+        if ";16" in str(raw_mode):
+            import imagecodecs
 
-                return imagecodecs.png_decode(Path(path).read_bytes())
+            return imagecodecs.png_decode(Path(path).read_bytes())
     elif file.format == "JPEG2000":
         import imagecodecs
 
@@ -153,7 +168,7 @@ def _from_tiff(path: str | Path) -> DeepImage:
 
 
 def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
-    """Upright, by EXIF's numbers for the eight ways to turn and mirror."""
+    """Turn an image upright, by EXIF's numbers for the eight ways to turn and mirror."""
     if orientation in (5, 6, 7, 8):
         values = values.swapaxes(0, 1)
     if orientation in (2, 3, 6, 7):

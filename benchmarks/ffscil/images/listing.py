@@ -2,7 +2,6 @@
 
 import os
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,11 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ffscil.errors import UserError, listing
-from ffscil.images.formats import TOO_LARGE, USUAL_FORMATS, opened
+from ffscil.images.formats import HEIF_SUFFIXES, TOO_LARGE, USUAL_FORMATS, opened, without_warnings
 
 SUFFIXES = (
-    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".heic", ".avif"),
+    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".jp2", ".j2k", ".ppm", ".pgm", ".pbm", ".pnm", ".pfm", ".tga", ".pcx", ".qoi"),
+    *HEIF_SUFFIXES,
 )
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".md")
 SYSTEM_NAMES = (
@@ -63,7 +63,7 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
     if not entry.is_file():  # opening a pipe would wait for ever
         return False
     try:
-        with warnings.catch_warnings(action="ignore"), opened(entry.path) as file:
+        with without_warnings(), opened(entry.path) as file:
             if file is not None and file.format not in USUAL_FORMATS:
                 file.load()  # rarer formats have no sure signature
         return True

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import stat
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -32,9 +33,21 @@ def require_writable(folder: Path, flag: str) -> None:
         ) from error
 
 
+def require_private(folder: Path, flag: str) -> None:
+    """Make a writable folder that only its owner can enter, and close one that others could."""
+    require_writable(folder, flag)
+    try:
+        if folder.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            folder.chmod(stat.S_IRWXU)
+    except OSError as error:
+        raise UserError(
+            f"Cannot keep other users out of the folder {folder}: {error.strerror}. Name one of your own with {flag}."
+        ) from error
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` only once it is complete and on the disk."""
+    """Open a file that replaces `path` only once it is complete and on the disk."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
     try:
         with draft.open("wb") as file:

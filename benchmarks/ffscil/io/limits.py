@@ -13,7 +13,6 @@ CSV_CLASSES = 10_000  # in a table of features
 GROUPED_RECORDS = 50_000  # that a joining site flags; grouping them takes quadratic time
 NESTING = 20  # of TOML's lists, tables and dotted keys
 TOML_WORD = 200  # characters of a number or a bare key
-TITLE_LINES = 200
 
 SEEDS = 500
 LIST_ITEMS = 500  # of any other list, such as an experiment's variants

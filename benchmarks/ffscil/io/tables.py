@@ -4,12 +4,11 @@ It takes any usual separator, a title above the header, blank rows, comments and
 it is strict, so that a slip stops the reading and loses no row.
 """
 
-import csv
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from io import StringIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,10 +19,12 @@ from ffscil.io.text import read_text
 
 SEPARATORS = ";\t|,"
 SAMPLE_ROWS = 200  # the header and the separator are judged on this many rows
-IMAGE_NAME = re.compile(r"\.(png|jpe?g|jp2|tiff?|bmp|gif|webp|avif|p[bgpn]m|tga)$", re.IGNORECASE)
+IMAGE_NAME = re.compile(r"\.(png|jpe?g|jp2|tiff?|bmp|gif|webp|avif|hei[cf]|p[bgpn]m|tga)$", re.IGNORECASE)
 
 
 class Row(NamedTuple):
+    """One row of a CSV file, which spans several lines if a quoted cell does."""
+
     line: int  # on which it starts, from 1
     cells: list[str]
     last_line: int
@@ -31,17 +32,11 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class CsvFile:
+    """A CSV file without its blank rows and comments."""
+
     title: list[Row]  # the rows above the header
     header: Row
     rows: list[Row]  # each with as many cells as the header
-
-
-class _QuoteError(UserError):
-    def __init__(self, path: Path, line: int) -> None:
-        super().__init__(
-            f'{path}, line {line}: a quote (") opens a cell, and is not closed where the cell ends. Remove it, or put '
-            'quotes around the whole cell and write "" for each quote within.'
-        )
 
 
 # From the first rows under one separator: how well they fit (0: not at all), and the header's place among them.
@@ -51,28 +46,19 @@ HeaderFinder = Callable[[list[list[str]]], tuple[int, int]]
 def read_csv(
     path: Path, find_header: HeaderFinder, encoding: str = "", setting: str = "data.encoding"
 ) -> CsvFile | None:
-    """The file under the separator that fits best, or None if it has no header. `setting` names `encoding`."""
-    text = read_text(path, encoding, setting)
-    cells = max(text.count(separator) for separator in SEPARATORS) + text.count("\n")
-    limits.require_at_most(cells, limits.CSV_CELLS, "cells", path, "Use a part of it.")
-    lines = [line + "\n" for line in text.split("\n")]
-    for number, line in enumerate(lines, 1):
-        if len(line) > limits.CSV_COLUMNS:
-            widest = max(map(line.count, SEPARATORS)) + 1
-            limits.require_at_most(widest, limits.CSV_COLUMNS, "columns", f"{path}, line {number},", "Remove some.")
-    samples = {separator: _first_rows(path, lines, separator) for separator in SEPARATORS}
-    found = {separator: find_header([row.cells for row in rows]) for separator, rows in samples.items()}
-    separator = max(SEPARATORS, key=lambda separator: found[separator][0])
-    fit, at = found[separator]
-    if not fit:
+    """Read a CSV file, or give None if it has no header. `setting` is the key with which the user names `encoding`."""
+    lines = read_text(path, encoding, setting).removesuffix("\n").split("\n")
+    likeliest, *others = sorted(SEPARATORS, key=lambda separator: -_agreeing_lines(lines, separator))
+    for separator in (likeliest, *others):  # a long title can outvote a short table
+        rows = _rows(path, lines, separator)
+        fit, at = find_header([row.cells for row in rows[:SAMPLE_ROWS]])
+        if fit:
+            return CsvFile(rows[:at], rows[at], _rows_below(path, lines, rows[at:], separator))
         # An open quote may have swallowed the header, or the rows that show it to be one.
-        commonest = max(reversed(SEPARATORS), key=text.count)
-        for row in islice(_rows(path, lines, commonest), SAMPLE_ROWS):
-            if row.last_line > row.line:
-                _check_quotes(path, lines, row, commonest)
-        return None
-    header = samples[separator][at]
-    return CsvFile(samples[separator][:at], header, _rows_below(path, lines, header, separator))
+        for row in rows[:SAMPLE_ROWS]:
+            if separator == likeliest and row.last_line > row.line:
+                _check_quotes(path, lines, row, separator)
+    return None
 
 
 def column_places(
@@ -80,7 +66,7 @@ def column_places(
     columns: Mapping[str, Sequence[str]],
     last_resorts: Mapping[str, Sequence[str]] | None = None,
 ) -> dict[str, list[int]]:
-    """The places of the headings that could stand for each column. Its own name wins, and `last_resorts` go in turn."""
+    """Find the headings that could stand for each column. Its own name wins, and `last_resorts` go in turn."""
     folded = ["".join(filter(str.isalnum, heading.lower())) for heading in headings]
     found = {}
     for column, usual in columns.items():
@@ -92,7 +78,7 @@ def column_places(
 
 
 def header_with(required: Sequence[str], places: Callable[[list[str]], Mapping[str, list[int]]]) -> HeaderFinder:
-    """Finds the first row in which `places` finds all the required columns."""
+    """Make a finder of the first row in which `places` finds all the required columns."""
 
     def find_header(rows: list[list[str]]) -> tuple[int, int]:
         for at, cells in enumerate(rows):
@@ -106,7 +92,7 @@ def header_with(required: Sequence[str], places: Callable[[list[str]], Mapping[s
 def read_columns(
     path: Path, columns: Mapping[str, Sequence[str]], required: Sequence[str], encoding: str = ""
 ) -> list[tuple[int, dict[str, str]]] | None:
-    """Each row's line and its cells in those `columns` that the file has, or None if no header has the `required`.
+    """Give each row's line and its cells in the `columns` that the file has, or None if it lacks a `required` one.
 
     `columns` gives the headings that stand for each column, in lower case and with letters and digits only.
     """
@@ -146,38 +132,47 @@ def _check_title(path: Path, file: CsvFile, required_places: list[int]) -> None:
             )
 
 
-def _rows(path: Path, lines: list[str], separator: str, skipped: int = 0) -> Iterator[Row]:
-    """The rows after the first `skipped` lines that are neither blank nor comments. Quotes are not checked yet."""
-    reader = csv.reader(islice(lines, skipped, None), delimiter=separator, skipinitialspace=True)
-    line = skipped + 1
-    try:
-        for cells in reader:
-            row = Row(line, [cell.strip() for cell in cells], skipped + reader.line_num)
-            line = row.last_line + 1
-            if row.last_line > row.line or not _is_blank_or_comment(row.cells):
-                yield row
-    except csv.Error as error:
-        if skipped + reader.line_num > line:
-            raise _QuoteError(path, line) from error
-        raise UserError(f"{path}, line {line}: cannot read it as CSV ({error}). Shorten the cell.") from error
+def _agreeing_lines(lines: list[str], separator: str) -> int:
+    """Count the first lines that have the separator equally often, outside quotes."""
+    counts = Counter(re.sub(r'"[^"]*"', "", line).count(separator) for line in lines[:SAMPLE_ROWS])
+    return max((agreeing for count, agreeing in counts.items() if count), default=0)
+
+
+def _rows(path: Path, lines: list[str], separator: str) -> list[Row]:
+    """Parse the rows that are neither blank nor comments. Their quotes are not checked yet."""
+    import pandas as pd
+
+    widest = max(line.count(separator) for line in lines) + 1
+    limits.require_at_most(widest, limits.CSV_COLUMNS, "columns", path, "Remove some.")
+    limits.require_at_most(widest * len(lines), limits.CSV_CELLS, "cells", path, "Use a part of it.")
+    # The added comment closes a quote that was left open, so that its row is kept and can be named by its line.
+    text = StringIO("\n".join([*lines, '#"']))
+    as_typed = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
+    try:  # a row that spans lines may be wider than any one line
+        frame = pd.read_csv(text, sep=separator, names=range(2 * widest), **as_typed)
+    except pd.errors.ParserError as error:
+        raise UserError(f"Cannot read {path} as CSV ({str(error).strip()}). Check its quotes.") from error
+    rows, line = [], 1
+    for padded in frame.to_numpy().tolist():
+        content = "".join(padded)
+        last_line = line + content.count("\n")
+        # pandas gives all rows one width. A row's own is set by the separators that are not within its cells.
+        width = "".join(lines[line - 1 : last_line]).count(separator) - content.count(separator) + 1
+        cells = [cell.strip() for cell in padded[:width]]
+        if last_line > line or not _is_blank_or_comment(cells):
+            rows.append(Row(line, cells, last_line))
+        line = last_line + 1
+    return rows
 
 
 def _is_blank_or_comment(cells: list[str]) -> bool:
     return not any(cells) or (cells[0].startswith("#") and not any(cells[1:]))
 
 
-def _first_rows(path: Path, lines: list[str], separator: str) -> list[Row]:
-    rows = []
-    with suppress(UserError):  # the separator may be the wrong one; under the right one, the error comes again
-        for row in islice(_rows(path, lines, separator), SAMPLE_ROWS):
-            rows.append(row)
-    return rows
-
-
-def _rows_below(path: Path, lines: list[str], header: Row, separator: str) -> list[Row]:
+def _rows_below(path: Path, lines: list[str], from_header: list[Row], separator: str) -> list[Row]:
+    header, rows = from_header[0], []
     width = len(header.cells)
-    rows = []
-    for row in _rows(path, lines, separator, header.line - 1):
+    for row in from_header:
         _check_quotes(path, lines, row, separator)
         if row.last_line > row.line:
             _check_no_row_is_quoted(path, lines, row, header, separator)
@@ -188,20 +183,18 @@ def _rows_below(path: Path, lines: list[str], header: Row, separator: str) -> li
             )
         if row.cells != header.cells and any(row.cells):
             rows.append(row._replace(cells=row.cells[:width] + [""] * (width - len(row.cells))))
-            limits.require_at_most(len(rows) * width, limits.CSV_CELLS, "cells or more", path, "Use a part of it.")
     return rows
 
 
 def _check_quotes(path: Path, lines: list[str], row: Row, separator: str) -> None:
-    text = "".join(lines[row.line - 1 : row.last_line])
-    if '"' not in text:
-        return
-    # People who align their columns leave spaces after a closing quote.
-    unpadded = re.sub(rf'" +(?=[{separator}\n])', '"', text)
-    try:
-        next(csv.reader([unpadded], delimiter=separator, skipinitialspace=True, strict=True))
-    except csv.Error as error:
-        raise _QuoteError(path, row.line) from error
+    """pandas takes a stray quote without a word, and with it the rows that follow."""
+    text = "\n".join(lines[row.line - 1 : row.last_line])
+    cell = rf' *+(?:"(?:[^"]|"")*+" *+|(?!")[^{separator}]*+)'
+    if '"' in text and not re.fullmatch(rf"{cell}(?:[{separator}]{cell})*+", text):
+        raise UserError(
+            f'{path}, line {row.line}: a quote (") opens a cell, and is not closed where the cell ends. Remove it, or '
+            'put quotes around the whole cell and write "" for each quote within.'
+        )
 
 
 def _check_no_row_is_quoted(path: Path, lines: list[str], row: Row, header: Row, separator: str) -> None:

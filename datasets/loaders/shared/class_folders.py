@@ -10,7 +10,7 @@ from ffscil.images.listing import Found
 from ffscil.io.console import say, some_of
 
 from .assembly import SPLITS, TEST, TRAIN, VALIDATION, ImageFile
-from .split_names import plain_split, possible_split, words_of
+from .locating import plain_split, possible_split, words_of
 
 NO_CLASS = ""
 CURE = "Arrange the data as train/CLASS and test/CLASS, or give each image its label in a labels.csv or a manifest."

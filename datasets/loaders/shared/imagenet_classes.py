@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .assembly import TRAIN
-from .locating import subfolders
-from .split_names import plain_split
+from .locating import plain_split, subfolders
 
 
 def is_wordnet_id(name: str) -> bool:

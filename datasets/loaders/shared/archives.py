@@ -1,6 +1,5 @@
 """Unpacking a tar or zip archive into the cache. Its entries are checked before anything is written."""
 
-import os
 import shutil
 import tarfile
 import zipfile
@@ -13,7 +12,7 @@ from pathlib import Path, PureWindowsPath
 from ffscil.errors import UserError
 from ffscil.images.listing import DEPTH_LIMIT
 from ffscil.io.console import say
-from ffscil.io.files import hash_json, require_writable
+from ffscil.io.files import hash_json, require_private
 from ffscil.io.locks import file_lock
 from ffscil.io.paths import cache_dir
 
@@ -25,7 +24,7 @@ GROWTH_LIMIT = 200  # times the archive's own size
 ALWAYS_ALLOWED_BYTES = 100 * 10**6
 ENTRY_BYTES = 4096  # what even an empty entry takes on a disk
 TAR_HEADER_LIMIT = 10**6
-ZIP_ENCRYPTED, ZIP_UTF8 = 0x1, 0x800  # an entry's flags
+ZIP_ENCRYPTED = 0x1  # among an entry's flags
 ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 UNPACK_YOURSELF = "Unpack it yourself, and give --data the folder."
 
@@ -39,7 +38,7 @@ def _leaves_its_folder(archive: Path, name: str) -> UserError:
 
 
 def _check_entries(archive: Path, entries: Iterable[tuple[str, int]]) -> None:
-    """It stops at the first name or size past a limit, so that a tar archive is not read to its end."""
+    """Stop at the first name or size past a limit, so that a tar archive is not read to its end."""
     most = min(BYTES_LIMIT, max(ALWAYS_ALLOWED_BYTES, GROWTH_LIMIT * archive.stat().st_size))
     total = 0
     for count, (name, size) in enumerate(entries, 1):
@@ -59,40 +58,27 @@ def _check_entries(archive: Path, entries: Iterable[tuple[str, int]]) -> None:
             )
 
 
-def _zip_names(archive: Path, zipped: zipfile.ZipFile, encoding: str) -> list[str]:
-    """Many programs write UTF-8 without the flag that says so, and some write backslashes."""
-    names, guessed = [], []
+def _opened_zip(archive: Path, encoding: str) -> zipfile.ZipFile:
+    """Open a zip archive. Many programs write UTF-8 without the flag that says so, and some write backslashes."""
+    try:
+        zipped = zipfile.ZipFile(archive, metadata_encoding=encoding or "utf-8")
+    except UnicodeDecodeError as error:
+        raise UserError(
+            f"The names in {archive} are not {encoding or 'UTF-8'}. Name their encoding, as in --set "
+            "data.encoding=cp437 (Western European) or cp866 (Cyrillic), or unpack it yourself."
+        ) from error
     for entry in zipped.infolist():
-        name = entry.filename
-        if not (entry.flag_bits & ZIP_UTF8 or name.isascii()) and name == entry.orig_filename:
-            raw = name.encode("cp437")
-            try:
-                name = raw.decode()
-            except UnicodeDecodeError:
-                name = raw.decode(encoding or "cp437")
-                guessed.append(name)
-        names.append(name.replace("\\", "/"))
-    if guessed and not encoding:
-        say(
-            f"Note: the names in {archive} are not UTF-8, so they were read as CP437, which gives '{guessed[0]}'. Are "
-            "those the wrong letters? Name their encoding, as in --set data.encoding=cp866."
-        )
-    return names
+        entry.filename = entry.filename.replace("\\", "/")
+    return zipped
 
 
 def _check_zip(archive: Path, entries: list[zipfile.ZipInfo]) -> None:
+    _check_entries(archive, ((entry.filename, entry.file_size) for entry in entries))
     if any(entry.flag_bits & ZIP_ENCRYPTED for entry in entries):
         raise UserError(f"{archive} needs a password. {UNPACK_YOURSELF}")
     if others := {entry.compress_type for entry in entries} - set(ZIP_METHODS):
         method = zipfile.compressor_names.get(min(others), "a method")  # type: ignore[attr-defined]
         raise UserError(f"{archive} is compressed with {method}, which Python cannot read. {UNPACK_YOURSELF}")
-
-
-def _extract_zip(archive: Path, names: list[str], folder: Path) -> None:
-    with zipfile.ZipFile(archive) as zipped:
-        for entry, name in zip(zipped.infolist(), names, strict=True):
-            entry.filename = name
-            zipped.extract(entry, folder)
 
 
 class _BoundedEntry(tarfile.TarInfo):
@@ -104,26 +90,23 @@ class _BoundedEntry(tarfile.TarInfo):
         return super()._proc_member(tar)  # type: ignore[misc]
 
 
-def _extract_tar(archive: Path, folder: Path) -> None:
-    """Only contents are written, and links last. tarfile's own filter for that is missing before Python 3.11.4."""
-    links = {}
-    with tarfile.open(archive) as tar:
-        for entry in tar:
-            path = folder / entry.name
-            (path if entry.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
-            if entry.issym():
-                links[path] = entry.linkname
-            elif entry.islnk():
-                links[path] = os.path.relpath(folder / entry.linkname, path.parent)
-            elif entry.isfile() and (content := tar.extractfile(entry)):
-                with path.open("wb") as file:
-                    shutil.copyfileobj(content, file)
-    # Every entry's parent is a real folder by now, so nothing is written through a link.
-    for path, target in links.items():
-        path.symlink_to(target)
-    for path, target in links.items():
-        if os.path.isabs(target) or not Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
-            raise _leaves_its_folder(archive, str(path.relative_to(folder)))
+def _check(archive: Path, encoding: str) -> None:
+    if archive.suffix.lower() == ".zip":
+        with _opened_zip(archive, encoding) as zipped:
+            _check_zip(archive, zipped.infolist())
+    else:
+        with tarfile.open(archive, tarinfo=_BoundedEntry) as tar:
+            _check_entries(archive, ((entry.name, entry.size) for entry in tar))
+
+
+def _extract(archive: Path, encoding: str, folder: Path) -> None:
+    if archive.suffix.lower() == ".zip":
+        with _opened_zip(archive, encoding) as zipped:
+            zipped.extractall(folder, zipped.infolist())
+    else:
+        with tarfile.open(archive) as tar:
+            # Symbolic links come last, so that nothing is written through one.
+            tar.extractall(folder, sorted(tar, key=tarfile.TarInfo.issym), filter="data")
 
 
 @contextmanager
@@ -131,6 +114,8 @@ def _damage_named(archive: Path) -> Iterator[None]:
     damage = (EOFError, ValueError, NotImplementedError, tarfile.TarError, zipfile.BadZipFile, zlib.error, LZMAError)
     try:
         yield
+    except (tarfile.AbsoluteLinkError, tarfile.LinkOutsideDestinationError, tarfile.OutsideDestinationError) as error:
+        raise _leaves_its_folder(archive, error.tarinfo.name) from error
     except (OSError, LookupError, MemoryError, RecursionError, *damage) as error:
         raise UserError(
             f"Cannot unpack {archive}: {error}. Get it again from its source, or unpack it yourself."
@@ -138,27 +123,18 @@ def _damage_named(archive: Path) -> Iterator[None]:
 
 
 def unpacked(archive: Path, encoding: str = "") -> Path:
-    """The folder appears only once it is whole. `encoding` is that of a zip archive's names, if not UTF-8."""
+    """Unpack into a folder that appears only once it is whole. `encoding` is that of a zip archive's names."""
     if not archive.name.lower().endswith(SUFFIXES):
         raise UserError(f"{archive} is neither a zip nor a tar archive that Python can read. {UNPACK_YOURSELF}")
     status, parent = archive.stat(), cache_dir() / "unpacked"
-    identity: list[object] = [str(archive.resolve()), status.st_size, status.st_mtime_ns]
-    names = None
-    with _damage_named(archive):
-        if archive.suffix.lower() == ".zip":
-            with zipfile.ZipFile(archive) as zipped:
-                entries, names = zipped.infolist(), _zip_names(archive, zipped, encoding)
-            _check_entries(archive, zip(names, (entry.file_size for entry in entries), strict=True))
-            _check_zip(archive, entries)
-            if names != [entry.filename for entry in entries]:
-                identity.append(names)  # the cache may hold it under other names
-        folder = parent / hash_json(identity)
-        if folder.exists():
-            return folder
-        if names is None:
-            with tarfile.open(archive, tarinfo=_BoundedEntry) as tar:
-                _check_entries(archive, ((entry.name, entry.size) for entry in tar))
-    require_writable(parent, "the FFSCIL_CACHE variable")
+    identity = [str(archive.resolve()), status.st_size, status.st_mtime_ns]
+    if archive.suffix.lower() == ".zip":
+        identity.append(encoding)
+    folder = parent / hash_json(identity)
+    if not folder.exists():
+        with _damage_named(archive):
+            _check(archive, encoding)
+    require_private(parent, "the FFSCIL_CACHE variable")
     with file_lock(folder.with_suffix(".lock")), _damage_named(archive):
         if not folder.exists():
             say(f"Unpacking {archive} into {folder}")
@@ -166,10 +142,7 @@ def unpacked(archive: Path, encoding: str = "") -> Path:
             shutil.rmtree(draft, ignore_errors=True)
             try:
                 draft.mkdir()
-                if names is None:
-                    _extract_tar(archive, draft)
-                else:
-                    _extract_zip(archive, names, draft)
+                _extract(archive, encoding, draft)
                 draft.rename(folder)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)

@@ -14,8 +14,8 @@ from ffscil.io.tables import column_places, header_with, read_csv
 from ffscil.io.text import read_text
 
 from .assembly import ImageFile
+from .locating import plain_split, possible_split, words_of
 from .manifest import COLUMNS
-from .split_names import plain_split, possible_split, words_of
 from .task_column import TaskCell
 
 SUFFIXES = (".csv", ".tsv", ".jsonl")

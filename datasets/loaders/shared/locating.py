@@ -1,6 +1,7 @@
-"""Finding a data set's folder, given it or its parent."""
+"""Finding a data set's folder and those of its splits, under the names that people give them."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +9,11 @@ from ffscil.errors import UserError
 from ffscil.images.dataset import DataRequest
 from ffscil.images.listing import visible
 
+from .assembly import SPLITS, VALIDATION
+
 WRAPPERS = 3  # the deepest that a data set may lie
+WORDS = SPLITS | dict.fromkeys(("validate", "dev", "eval", "evaluation", "holdout"), VALIDATION)
+FILLERS = "set|data|dataset|split|images?|imgs?|pics|photos|files|folder|dir"
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -48,3 +53,24 @@ def candidates(request: DataRequest, *names: str) -> Iterator[Path]:
             yield from search(inside[0], depth - 1, is_named)
 
     yield from search(request.folder, WRAPPERS, False)
+
+
+def words_of(name: str) -> list[str]:
+    """In lower case: trainLabels_2 gives train and labels."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def plain_split(name: str) -> str | None:
+    """The split of a name that can hardly mean anything else, such as Train, training_set or val2017."""
+    word = re.fullmatch(rf"(?:{FILLERS})*({'|'.join(WORDS)})(?:{FILLERS})*", "".join(words_of(name)))
+    return WORDS[word[1]] if word else None
+
+
+def possible_split(name: str) -> str | None:
+    """Also that of seg_train or cifar-test. But train_station and test_tube may be classes."""
+    splits = {split for word in words_of(name) if (split := plain_split(word))}
+    return plain_split(name) or (splits.pop() if len(splits) == 1 else None)
+
+
+def splits_in(folder: Path) -> set[str]:
+    return {split for path in subfolders(folder) if (split := plain_split(path.name))}

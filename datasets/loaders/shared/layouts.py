@@ -9,13 +9,13 @@ from ffscil.images.cache import printable
 from ffscil.images.listing import Listing, walk
 from ffscil.io.spellings import require_one_spelling
 
+from .archives import is_archive, unpacked
 from .assembly import TRAIN, VALIDATION, ImageFile
 from .class_folders import NO_CLASS, FolderLayout, a_few
 from .label_files import Labels, is_label_file, read_label_files
-from .manifest import read_manifest
+from .manifest import TABLE_SUFFIXES, manifest_in, read_manifest
 from .task_column import TaskCell, tasks_of_classes
 
-TABLE_SUFFIXES = (".csv", ".tsv")
 ANSWER_NAMES = ("pred", "result", "submission", "answer", "output")  # these tables hold guesses, and not labels
 
 
@@ -154,3 +154,13 @@ def read_folder(root: Path, encoding: str = "") -> tuple[list[ImageFile], list[s
         cause = "in no class folder of a split" if layout.splits else "in no class folder"
     skipped = found.skipped() + [f"{file.path} ({cause})" for file in files if file.label == NO_CLASS] + labels.gaps
     return [file for file in files if file.label != NO_CLASS], skipped
+
+
+def read_own_data(source: Path, encoding: str) -> tuple[list[ImageFile], list[str]]:
+    """Read a user's folder, archive or manifest, and give the labelled images and what was skipped."""
+    if source.suffix.lower() == ".jsonl":
+        raise UserError(f"{source} is read along with its images. Give --data the folder that holds both.")
+    source = unpacked(source, encoding) if is_archive(source) else source
+    if manifest := manifest_in(source) if source.is_dir() else source:
+        return read_manifest(manifest, encoding), []
+    return read_folder(source, encoding)

@@ -7,13 +7,15 @@ from functools import lru_cache
 from pathlib import Path
 
 from ffscil.errors import UserError, listing
+from ffscil.images.listing import DEPTH_LIMIT, visible
 from ffscil.io.spellings import require_one_spelling
 from ffscil.io.tables import read_columns
 
 from .assembly import TRAIN, ImageFile
-from .split_names import plain_split
+from .locating import plain_split, subfolders
 from .task_column import TaskCell, tasks_of_classes
 
+TABLE_SUFFIXES = (".csv", ".tsv")
 COLUMNS = {
     "path": ("path", "file", "filename", "filepath", "image", "imagepath"),
     "label": ("label", "class", "classname", "category"),
@@ -25,6 +27,19 @@ COLUMNS = {
 
 def _folded(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
+
+
+def manifest_in(folder: Path) -> Path | None:
+    """Find the manifest.csv in a folder, or in one that it wraps."""
+    for _ in range(DEPTH_LIMIT):
+        for entry in visible(folder):
+            if entry.name.lower() in [f"manifest{suffix}" for suffix in TABLE_SUFFIXES]:
+                return Path(entry)
+        inside = subfolders(folder)
+        if len(inside) != 1 or inside[0].is_symlink():
+            break
+        folder = inside[0]
+    return None
 
 
 def read_rows(manifest: Path, encoding: str = "") -> list[tuple[int, dict[str, str]]]:
@@ -77,8 +92,7 @@ def read_manifest(manifest: Path, encoding: str = "") -> list[ImageFile]:
                 problems.append(f"line {line}: {row['path']} stands earlier with another label, split or client")
     if problems:
         raise UserError(
-            f"{manifest} has mistakes:{listing(problems)}\nCorrect them. Paths start from the manifest's folder; if "
-            "letters look wrong above, save it as UTF-8, or name its encoding, as in --set data.encoding=cp1251."
+            f"{manifest} has mistakes:{listing(problems)}\nCorrect them. Paths start from the manifest's folder."
         )
     for column, names in spellings.items():
         require_one_spelling(manifest, column, names)

@@ -1,0 +1,1 @@
+"""What the loaders share: finding a data set, reading its labels, and assembling it."""
