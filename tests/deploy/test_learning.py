@@ -5,6 +5,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import toy
 from ffscil import load_model
@@ -151,6 +152,12 @@ def test_a_damaged_image_stops_it_unless_it_may_be_skipped(run, cli, tmp_path):
     for taken in (out, out / "inner"):
         before = contents(out)
         assert cli("learn", out, folder, "--out", taken, "--skip-unreadable")[0] == 2 and contents(out) == before
+
+
+def test_a_deep_image_that_would_turn_black_is_not_taught(run, cli, tmp_path):
+    Image.fromarray(np.arange(32 * 32, dtype=np.uint16).reshape(32, 32)).save(tmp_path / "deep.png")
+    code, _, said = cli("learn", run, tmp_path / "deep.png", "--name", "deep", "--out", tmp_path / "out")
+    assert code == 2 and "deep.png has more than 8 bits" in said and not (tmp_path / "out").exists()
 
 
 def sizes(source, name=None):

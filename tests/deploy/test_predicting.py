@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 import ffscil
 import toy
 from ffscil.deploy.answers import answer_rows, ranked
-from ffscil.deploy.inputs import pixels_of
+from ffscil.deploy.inputs import checked_pixels, pixels_of
 from ffscil.images.decoding import PixelRange, decode
 from ffscil.method import image_tensor
 from ffscil.methods.shared.prototypes import cosines
@@ -79,6 +79,27 @@ def test_an_image_in_memory_gives_the_pixels_of_its_file(tmp_path, shape, dtype,
     Image.fromarray(values).save(path := tmp_path / "image.tif")
     for image in (values, Image.open(path)):
         assert np.array_equal(pixels_of(image, 32, pixel_range), decode(path, 32, pixel_range))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "highest", "pixel_range", "is_refused"),
+    [
+        ("u2", 4095, None, True),
+        ("f4", 1, None, True),
+        ("u2", 4095, PixelRange(0, 65535), False),
+        ("u2", 65535, None, False),
+        ("u2", 0, None, False),
+        ("u1", 9, None, False),
+    ],
+)
+def test_only_an_image_that_its_depth_turns_black_is_refused(tmp_path, dtype, highest, pixel_range, is_refused):
+    Image.fromarray(np.linspace(0, highest, 32 * 32).reshape(32, 32).astype(dtype)).save(path := tmp_path / "a.tif")
+    for image in (path, Image.open(path)):
+        if is_refused:
+            with pytest.raises(ffscil.UserError, match="more than 8 bits"):
+                checked_pixels(image, 32, pixel_range)
+        else:
+            assert np.array_equal(checked_pixels(image, 32, pixel_range), decode(path, 32, pixel_range))
 
 
 def test_a_pillow_image_is_turned_upright_and_left_as_it_was(tmp_path):

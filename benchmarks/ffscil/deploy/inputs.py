@@ -13,6 +13,7 @@ from ffscil.images.formats import DeepImage, as_rgb, upright
 
 OneImage = str | os.PathLike[str] | Image.Image | np.ndarray
 Images = OneImage | Iterable[OneImage]  # an array with four axes holds several
+NEARLY_BLACK = 20  # of 255; values of 12 bits that are taken for 16 reach 16
 
 
 def each_image(images: Images) -> Iterable[Any]:
@@ -35,6 +36,21 @@ def pixels_of(image: OneImage, side: int, pixel_range: PixelRange | None) -> np.
             f"A value of the type {type(image).__name__} is no image. Give a path, a Pillow image or an array."
         )
     return centre_square(_from_array(np.asarray(image), pixel_range), side)
+
+
+def checked_pixels(image: OneImage, side: int, pixel_range: PixelRange | None) -> np.ndarray:
+    """Give `pixels_of`, but refuse a deep image that turns black since the model has no range for its values."""
+    pixels = pixels_of(image, side, pixel_range)
+    is_file = isinstance(image, str | os.PathLike)
+    takes_default_range = is_file or isinstance(image, Image.Image) or np.asarray(image).dtype == np.uint16
+    if pixel_range or not takes_default_range or pixels.max() >= NEARLY_BLACK:
+        return pixels
+    if np.array_equal(pixels, pixels_of(image, side, PixelRange(0, 1))):  # no range changes an image of bytes
+        return pixels
+    raise UserError(
+        f"{image if is_file else 'An image'} has more than 8 bits, and comes out nearly black, since this model takes "
+        "16 bits to span 0 to 65535, and floats 0 to 255. Save it with 8 bits, or train on images of its own kind."
+    )
 
 
 def _from_pillow(image: Image.Image, pixel_range: PixelRange | None) -> Image.Image:

@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from ffscil.deploy.answers import UNKNOWN
 from ffscil.deploy.description import Lesson
+from ffscil.deploy.inputs import checked_pixels
 from ffscil.errors import UserError, listing
 from ffscil.images.cache import printable
-from ffscil.images.decoding import PixelRange, UnreadableImage, decode
+from ffscil.images.decoding import PixelRange, UnreadableImage
 from ffscil.images.survey import FLAT_LEVELS
 from ffscil.io import limits
 from ffscil.io.console import counted, say
@@ -78,7 +79,7 @@ def read_pixels(
     unreadable, flat = [], []
     for label, path in tqdm(files, "Reading images", delay=5, leave=False, disable=None):
         try:
-            pixels[label].append(decode(path, side, pixel_range))
+            pixels[label].append(checked_pixels(path, side, pixel_range))
         except UnreadableImage as error:
             unreadable.append(printable(f"{path} ({error.__cause__})"))
             continue
