@@ -35,9 +35,9 @@ from .shared.gaussians import (
     within_class_spread,
 )
 from .shared.growth import without
-from .shared.prompts import head_logits
+from .shared.prompts import HEAD, head_logits
 from .shared.prototypes import with_rows
-from .shared.rebalancing import HEAD, NETWORK, Rebalancing, RebalancingSettings
+from .shared.rebalancing import NETWORK, Rebalancing, RebalancingSettings
 from .shared.reporters import OFFER, no_reporters, offer, pick_reporters
 from .shared.training import Losses, cosine, descend, trainable
 

@@ -10,8 +10,7 @@ from ffscil.settings import Positive
 
 from .shared.growth import ClassStatistics, with_empty_rows, with_room
 from .shared.prototypes import class_means, unreported
-from .shared.reporters import NOBODY as NOBODY
-from .shared.reporters import OFFER, assigned, gram_triangle, no_reporters, offer, pick_reporters, upper
+from .shared.reporters import NOBODY, OFFER, assigned, gram_triangle, no_reporters, offer, pick_reporters, upper
 
 
 class Fed3RSettings(Section):

@@ -17,12 +17,11 @@ from ffscil.tensors import group_of, grouped
 from .shared.adaptation import FACTORS, lora_slots
 from .shared.augment import vit_view
 from .shared.averaging import fed_avg
-from .shared.prompts import head_logits, linear_head, task_cross_entropy
+from .shared.prompts import HEAD, head_logits, linear_head, task_cross_entropy
 from .shared.rows import CENTRED_NOTE, with_centred_rows
 from .shared.training import Losses, TrainingSettings, descend, optimised_values, trainable
 
 MODEL = "model"
-HEAD = ("head.weight", "head.bias")
 LORA_NOTE = "it trains a LoRA on every block, where the FCIL papers train the whole network"
 
 

@@ -18,10 +18,9 @@ from ffscil.settings import Positive, Weight
 from ffscil.tensors import group_of, grouped
 
 from .shared.growth import ClassStatistics, reported, revisit
-from .shared.prototypes import means_message, pooled_means
+from .shared.prototypes import LOGIT_SCALE, means_message, pooled_means
 from .shared.reporters import OFFER, assigned, gram_triangle, no_reporters, offer, pick_reporters, upper
 
-LOGIT_SCALE = 10  # as Fed-NCM's
 ZOOM_MARGIN = 16  # the second view loses a sixteenth on each side
 TINY = 1e-12
 

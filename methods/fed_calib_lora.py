@@ -6,9 +6,6 @@ from ffscil.method import TRAIN, LocalData, Phase, Task, Tensors, Update, Upload
 
 from .fed_calib import CalibSettings, FedCalib
 from .shared.adaptation import ADAPTATION_UPLOAD, Adaptation, AdaptationSettings, RoundSettings, lora_of
-from .shared.adaptation import FACTORS as FACTORS
-from .shared.adaptation import anchor_loss as anchor_loss
-from .shared.adaptation import lora_slots as lora_slots
 from .shared.growth import without
 from .shared.reporters import OFFER
 

@@ -7,9 +7,7 @@ from ffscil.backbones.vit import PromptedViT
 from ffscil.method import LocalData, Phase, Task, Tensors, Update, Upload
 
 from .shared.growth import ClassStatistics
-from .shared.prototypes import cosines, means_message, pooled_means, unreported
-
-LOGIT_SCALE = 10  # it changes no answer, and makes the test loss comparable with UOPP's
+from .shared.prototypes import LOGIT_SCALE, cosines, means_message, pooled_means, unreported
 
 
 class FedNCM(ClassStatistics):
@@ -18,6 +16,9 @@ class FedNCM(ClassStatistics):
     def initial_state(self) -> Tensors:
         classes = self.shape.class_count
         return {"means": torch.zeros(classes, self.backbone.width), "counts": torch.zeros(classes, dtype=torch.int32)}
+
+    def frozen_features(self, images: Tensor) -> Tensor:
+        return self.backbone.features(images)
 
     def phases(self, task: Task) -> list[Phase]:
         return [Phase(task, index, "statistics") for index in range(task.rounds)]
@@ -29,10 +30,10 @@ class FedNCM(ClassStatistics):
         fresh, private = unreported(data, private, message["counts"], phase.task)
         if not len(fresh):
             return Update({})
-        return Update(means_message(fresh.map(self.backbone.features), fresh.labels), private)
+        return Update(means_message(fresh.map(self.frozen_features), fresh.labels), private)
 
     def describe_upload(self, phase: Phase) -> Upload:
-        return Upload(features=lambda message, images: self.backbone.features(images))
+        return Upload(features=lambda message, images: self.frozen_features(images))
 
     def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
         means, counts = pooled_means(state["means"], state["counts"], messages, phase.task)
@@ -42,4 +43,4 @@ class FedNCM(ClassStatistics):
         return state["means"]
 
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
-        return LOGIT_SCALE * cosines(self.backbone.features(images), self.class_vectors(state)[: latest.stop])
+        return LOGIT_SCALE * cosines(self.frozen_features(images), self.class_vectors(state)[: latest.stop])

@@ -7,10 +7,9 @@ from torch.nn import functional
 from ffscil.backbones.vit import PromptedViT
 from ffscil.method import TRAIN, LocalData, Phase, Task, Tensors, Update, Upload
 
-from .fed_ncm import LOGIT_SCALE
 from .shared.adaptation import ADAPTATION_UPLOAD, Adaptation, AdaptationSettings, RoundSettings, lora_of
 from .shared.growth import ClassStatistics, without
-from .shared.prototypes import cosines, means_message, pooled_means
+from .shared.prototypes import LOGIT_SCALE, cosines, means_message, pooled_means
 
 
 class NCMLoraSettings(AdaptationSettings, RoundSettings):

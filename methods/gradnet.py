@@ -91,15 +91,8 @@ class Estimator(nn.Module):
     def project(self, pairs: Tensor) -> Tensor:
         return self.qkv(pairs)
 
-    def first_layer(self, a: Tensor, b: Tensor) -> Tensor:
-        return pair_layer(self.embed.weight, self.embed.bias, b)(a)
-
     def scores(self, pairs: Tensor, attended: Tensor) -> Tensor:
         return self.output(self.layer_norm(pairs + functional.dropout(self.mix(attended), self.dropout)))
-
-    def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        scores = scores_of([self], [functional.elu(self.first_layer(a, b)).flatten(0, 1)])
-        return sample_weights(scores.view(len(a), len(b), -1))
 
 
 def scores_of(estimators: Sequence[Estimator], activated: Sequence[Tensor]) -> Tensor:
@@ -110,27 +103,6 @@ def scores_of(estimators: Sequence[Estimator], activated: Sequence[Tensor]) -> T
     return torch.stack([one.scores(*parts) for one, *parts in zip(estimators, pairs, attended, strict=True)])
 
 
-class ReleaseEstimator(Estimator):
-    """With the attention of UOPP's release: ELUs, a small network for the values, dropout, and no biases."""
-
-    dropout = 0.1
-
-    def add_attention(self, width: int) -> None:
-        inner = HEADS * HEAD_WIDTH
-        self.query_and_key = nn.Linear(width, 2 * inner, bias=False)
-        self.value = nn.Sequential(
-            nn.Linear(width, width, bias=False),
-            nn.ELU(),
-            nn.BatchNorm1d(width, track_running_stats=False),
-            nn.Linear(width, inner, bias=False),
-            nn.ELU(),
-        )
-        self.mix = nn.Linear(inner, width, bias=False)
-
-    def project(self, pairs: Tensor) -> Tensor:
-        return torch.cat([functional.elu(self.query_and_key(pairs)), self.value(pairs)], 1)
-
-
 def fuse(means: Tensor, variances: Tensor) -> Tensor:
     """The inverse-variance mean over the first axis."""
     precision = (variances + EPSILON).reciprocal()
@@ -139,14 +111,13 @@ def fuse(means: Tensor, variances: Tensor) -> Tensor:
 
 class GradNet(nn.Module):
     def __init__(
-        self, features: int, ways: int, estimators: int, width: int, gate: float, as_released: bool = False
+        self, features: int, ways: int, estimators: int, width: int, gate: float, kind: type[Estimator] = Estimator
     ) -> None:
         super().__init__()
         self.ways = ways
-        self.as_released = as_released
+        self.has_dropout = kind.dropout > 0
         self.scale_hidden = nn.Linear(2 * features, features)
         self.scale_output = nn.Linear(features, 1)
-        kind = ReleaseEstimator if as_released else Estimator
         self.widths = [i * width for i in range(1, estimators + 1)]
         self.estimators: Any = nn.ModuleList(kind(features + ways, one, features) for one in self.widths)
         # Not in the paper. Untrained and ungated, the flow takes every prototype most of the way to the common mean.
@@ -195,7 +166,7 @@ class GradNet(nn.Module):
             adjoint_of = [tensor for tensor in (*self.parameters(), samples) if tensor.requires_grad]
             return solve(lambda time, p: self(time, p, *episode), prototypes, steps, adjoint_of)
         solution = Solution(self, steps)
-        if prototypes.is_cuda and not (adjoint or self.as_released):  # the release's dropout draws random numbers
+        if prototypes.is_cuda and not (adjoint or self.has_dropout):  # a CUDA graph may draw no random number
             return solution.from_graph(prototypes, *episode)
         return solution(prototypes, *episode)
 

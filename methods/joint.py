@@ -16,13 +16,12 @@ from .fed_avg import new_lora
 from .shared.adaptation import Adaptation, AdaptationSettings, anchor_loss, lora_slots
 from .shared.augment import vit_view
 from .shared.growth import without
-from .shared.prototypes import class_means, cosines, with_rows
+from .shared.prototypes import LOGIT_SCALE, class_means, cosines, with_rows
 from .shared.reporters import OFFER, assigned, no_reporters, offer, pick_reporters
 from .shared.training import Losses, cosine, descend, set_rate, trainable
 
 POOL = "pool"  # each task's images are a group of their own, such as "pool3", so that a checkpoint writes them once
 PARTS = ("images", "labels")
-LOGIT_SCALE = 10  # as Fed-NCM's
 LEAST_VARIANCE = 1e-8  # for images that do not vary within their classes, such as single ones
 
 

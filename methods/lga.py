@@ -301,10 +301,6 @@ class LGA(GrowingClassifier):
             state |= grouped("best_now", model) | {"record": score}
         return state
 
-    def monitor_set(self, state: Tensors, gradients: list[Tensor]) -> Tensors:
-        """All of a round's inversions at once."""
-        return self._inverted(state, self._to_invert(state, gradients))
-
     def _to_invert(self, state: Tensors, gradients: list[Tensor]) -> Tensor:
         encoder = GradientEncoder(group_of(state, "encoder"), self.shape.image_side)
         by_label: dict[int, list[Tensor]] = {}

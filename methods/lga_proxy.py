@@ -35,9 +35,6 @@ class GradientEncoder:
         }
         return {name: torch.empty(size).uniform_(-0.5, 0.5) for name, size in sizes.items()}
 
-    def gradient(self, image: Tensor, label: Tensor) -> Tensor:
-        return self.gradients(image[None], label[None])[0]
-
     def gradients(self, images: Tensor, labels: Tensor) -> Tensor:
         """Of each image's own cross-entropy, flattened, with the last layer's weights at the end.
 
@@ -70,9 +67,6 @@ class GradientEncoder:
         """Of one gradient, or of each row. Sigmoid features are positive, so only the true class's row is negative."""
         last = self.weights["linear.weight"]
         return gradient[..., -last.numel() :].unflatten(-1, last.shape).sum(-1).argmin(-1)
-
-    def reconstruct(self, gradient: Tensor, steps: int, kept: int) -> Tensor:
-        return self.reconstruct_all(gradient[None], steps, kept)[0]
 
     def reconstruct_all(self, gradients: Tensor, steps: int, kept: int) -> tuple[Tensor, Tensor]:
         """For each gradient in turn, the last iterates of L-BFGS on its mismatch: uint8 images, and their labels."""

@@ -27,13 +27,12 @@ from .shared.augment import vit_view
 from .shared.averaging import fed_avg
 from .shared.final_report import images_to_report, report_phases, reporters_of
 from .shared.growth import without
-from .shared.prompts import head_logits, linear_head
+from .shared.prompts import HEAD, head_logits, linear_head
 from .shared.prototypes import with_rows
 from .shared.reporters import OFFER, gram_triangle, no_reporters, offer, pick_reporters, upper
 from .shared.rows import CENTRED_NOTE, with_centred_rows
 from .shared.training import Losses, TrainingSettings, descend, optimised_values, trainable
 
-HEAD = ("head.weight", "head.bias")
 ENERGIES = "energies"  # the name of a task's last phase
 
 

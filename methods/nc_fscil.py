@@ -17,7 +17,6 @@ from ffscil.method import TRAIN, LocalData, Method, Phase, Section, Task, Tensor
 from ffscil.settings import Count, Positive, Rounds, Steps, Weight, Width
 from ffscil.tensors import group_of, grouped
 
-from .fed_ncm import LOGIT_SCALE
 from .shared.augment import flipped
 from .shared.averaging import fed_avg
 from .shared.classifier import sgd, working_copy
@@ -33,7 +32,7 @@ from .shared.head_start import (
     with_reported_means,
 )
 from .shared.projectors import START_NOTE, linear_layer, some_of_each_class, steering, through
-from .shared.prototypes import cosines, means_message, pooled_means, unreported
+from .shared.prototypes import LOGIT_SCALE, cosines, means_message, pooled_means, unreported
 from .shared.step_rates import cosine_rates, paced, part_of_round
 from .shared.training import Losses, descend, optimised_values, trainable
 

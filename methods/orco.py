@@ -20,14 +20,13 @@ from ffscil.method import TRAIN, LocalData, Method, Phase, Section, Task, Tensor
 from ffscil.settings import Count, Decay, Natural, Positive, Rounds, Steps, Weight, Width
 from ffscil.tensors import group_of, grouped
 
-from .fed_ncm import LOGIT_SCALE
 from .shared.averaging import fed_avg
 from .shared.classifier import working_copy
 from .shared.colour_views import colour_view
 from .shared.growth import without
 from .shared.head_start import MEANS
 from .shared.projectors import START_NOTE, linear_layer, some_of_each_class, steering, through
-from .shared.prototypes import cosines, means_message, pooled_means
+from .shared.prototypes import LOGIT_SCALE, cosines, means_message, pooled_means
 from .shared.step_rates import cosine_rates, paced, part_of_round
 from .shared.training import Losses, descend, optimised_values, trainable
 

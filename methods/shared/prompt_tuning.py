@@ -10,12 +10,11 @@ from ffscil.method import LocalData, Method, Phase, Task, Tensors, Update, Uploa
 from ffscil.settings import Positive
 
 from .averaging import fed_avg
-from .prompts import KeyedPromptSettings, head_logits, refine_keys, task_cross_entropy, view_and_query
+from .prompts import KeyedPromptSettings, head_logits, refine_keys, task_cross_entropy
 from .prototypes import cosines
 from .rows import CENTRED_NOTE, seen_scores, with_centred_rows
 from .training import Losses, TrainingSettings, descend, moments_of, optimised_values, restore_moments, trainable
-from .views import PromptBatch as PromptBatch
-from .views import prompt_batches
+from .views import PromptBatch, prompt_batches
 
 
 class PromptTuning(Method):
@@ -23,10 +22,6 @@ class PromptTuning(Method):
 
     backbone: PromptedViT
     settings: TrainingSettings
-
-    def prompt_batch(self, images: Tensor, labels: Tensor) -> PromptBatch:
-        """One batch on its own. For a round's batches, `prompt_batches` is faster."""
-        return PromptBatch(*view_and_query(self.backbone, images, self.shape), labels)
 
     def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
         return fed_avg(messages, weight="samples" if "samples" in messages[0] else None)

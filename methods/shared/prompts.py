@@ -13,6 +13,8 @@ from ffscil.settings import Parts, Positive, StepsOrNone, Weight
 from .augment import vit_view
 from .training import TrainingSettings, descend
 
+HEAD = ("head.weight", "head.bias")
+
 
 class KeyedPromptSettings(TrainingSettings):
     clip: Weight

@@ -6,6 +6,8 @@ from torch.nn import functional
 
 from ffscil.method import LocalData, Task, Tensors
 
+LOGIT_SCALE = 10  # UOPP's factor on cosines, which other methods share so that their test losses are comparable
+
 
 def cosines(rows: Tensor, others: Tensor) -> Tensor:
     return functional.normalize(rows, dim=-1) @ functional.normalize(others, dim=-1).mT

@@ -26,11 +26,10 @@ from .gaussians import (
     within_class_spread,
 )
 from .growth import without
-from .prompts import head_logits, linear_head
+from .prompts import HEAD, head_logits, linear_head
 from .prototypes import with_rows
 from .training import Losses, TrainingSettings, descend, optimised_values, set_rate, trainable
 
-HEAD = ("head.weight", "head.bias")
 NETWORK = "network"  # the group of all that is trained beside the head
 GAUSSIAN = ("classes", "counts", "means", "roots")
 MOMENTUM = 0.9

@@ -55,7 +55,7 @@ def test_uopps_prototypes_lose_the_images_that_are_taken_out(lab):
     method, state, (left_out, kept) = trace.method, trace.ended[-1], every_other(trace, [6])
 
     def mean_of(data):
-        return method.backbone.features(data.images(), method._slots(state["prompts"][2][None])).mean(0)
+        return method.backbone.features(data.images(), method.slots(state["prompts"][2][None])).mean(0)
 
     state = state | {"means": state["means"].index_copy(0, torch.tensor([6]), mean_of(trace.data([6]))[None])}
     without = method.without_images(state, left_out, counts_of(trace))

@@ -13,22 +13,26 @@ from ffscil.tasks import Task
 from ffscil.tensors import digest, group_of, value_count
 
 
+def gradient_of(encoder, image, label):
+    return encoder.gradients(image[None], label[None])[0]
+
+
 @pytest.mark.parametrize("side", [32, 64, 84, 128])
 def test_the_proxy_recovers_every_label(side):
     weights = GradientEncoder.draw_weights(100)
     assert value_count(weights) == 85_036
     encoder = GradientEncoder(weights, side)
     for label in torch.arange(0, 100, 7):
-        assert encoder.label_of(encoder.gradient(torch.rand(3, side, side), label)) == label
+        assert encoder.label_of(gradient_of(encoder, torch.rand(3, side, side), label)) == label
 
 
 def test_the_proxy_rebuilds_an_image_from_its_gradient(lab):
     encoder, label = GradientEncoder(GradientEncoder.draw_weights(100), 32), torch.tensor(3)
     image = lab.trace("lga").test_images()[0] / 255
-    gradient = encoder.gradient(image, label)
-    rebuilt, start = encoder.reconstruct(gradient, 80, 1)[0] / 255, torch.randn(3, 32, 32).clamp(0, 1)
+    gradient = gradient_of(encoder, image, label)
+    rebuilt, start = encoder.reconstruct_all(gradient[None], 80, 1)[0][0] / 255, torch.randn(3, 32, 32).clamp(0, 1)
     assert (rebuilt - image).square().mean() < 0.25 * (start - image).square().mean()
-    mismatch = [(encoder.gradient(one, label) - gradient).square().sum() for one in (rebuilt, start)]
+    mismatch = [(gradient_of(encoder, one, label) - gradient).square().sum() for one in (rebuilt, start)]
     assert mismatch[0] < 0.1 * mismatch[1]
 
 

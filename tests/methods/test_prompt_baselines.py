@@ -10,9 +10,10 @@ from ffscil.methods.fed_codap import PARTS, orthogonality_penalty
 from ffscil.methods.fed_cprompt import contrastive_loss
 from ffscil.methods.fed_dualp import mixed_across_batch
 from ffscil.methods.shared.averaging import fed_avg
-from ffscil.methods.shared.prompts import choose
+from ffscil.methods.shared.prompts import choose, view_and_query
 from ffscil.methods.shared.prototypes import cosines
 from ffscil.methods.shared.training import trainable
+from ffscil.methods.shared.views import PromptBatch
 from ffscil.tensors import value_count
 
 
@@ -66,10 +67,14 @@ def test_a_vote_overrides_the_minority_within_its_own_batch():
     assert choose(similarities, 2, 3).tolist() == [[0, 1], [0, 1], [0, 1], [1, 2]]
 
 
+def one_batch(method, data):
+    return PromptBatch(*view_and_query(method.backbone, data.images(), method.shape), data.labels)
+
+
 def backward(trace, task, method=None):
     """The state at the task's start, with one batch's gradients."""
     method, learned, data = method or trace.method, trainable(trace.started[task]), trace.updates_of(task)[0].data
-    batch = method.prompt_batch(data.images(), data.labels)
+    batch = one_batch(method, data)
     chosen = method.training_choice(learned["keys"], batch.query, trace.tasks[task])
     sum(method.losses(learned, batch, chosen, trace.tasks[task]).values()).backward()
     return learned, chosen
@@ -176,7 +181,7 @@ def test_only_the_tasks_own_components_get_gradient(lab, name, loss):
     trace = lab.trace(name)
     method, task, data = trace.method, trace.tasks[1], trace.data([4, 5])
     learned = trainable({key: tensor + 0.05 * torch.randn_like(tensor) for key, tensor in trace.started[1].items()})
-    batch = method.prompt_batch(data.images(), data.labels)
+    batch = one_batch(method, data)
     features = method.backbone(batch.view, method.slots(learned, batch.query, task))
     method.losses(learned, features, batch, trace.started[1], task)[loss].backward()
     for part in PARTS:

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,10 +7,20 @@ from torch.nn import functional
 from torchdiffeq import odeint
 
 import toy
-from ffscil.methods.gradnet import END_TIME, KEPT_SAMPLES, Estimator, GradNet, fuse, solve
+from ffscil.methods.gradnet import (
+    END_TIME,
+    KEPT_SAMPLES,
+    Estimator,
+    GradNet,
+    fuse,
+    pair_layer,
+    sample_weights,
+    scores_of,
+    solve,
+)
 from ffscil.methods.shared.prototypes import cosines
-from ffscil.methods.uopp import draw, merge_prototypes, static_prototypes
-from ffscil.methods.uopp_release import fixed_prototype_loss, mirrored_draws
+from ffscil.methods.uopp import PaperUOPP, draw, merge_prototypes, static_prototypes
+from ffscil.methods.uopp_release import ReleaseEstimator, fixed_prototype_loss, mirrored_draws
 from ffscil.tensors import group_of
 
 
@@ -34,7 +45,7 @@ def test_a_task_changes_only_its_own_prompt_key_and_prototypes(lab):
 def test_the_loss_reaches_every_layer_of_gradnet(lab, adjoint):
     call = lab.trace("uopp").updates_of(1)[0]
     method = lab.untrained("uopp", ode_adjoint=adjoint, ode_steps=3).method
-    gradnet, features = method._gradnet({}), call.data.map(method.backbone.features).requires_grad_()
+    gradnet, features = method.gradnet({}), call.data.map(method.backbone.features).requires_grad_()
     method.prototype_loss(gradnet, features, call.data.labels, call.message, call.phase.task).backward()
     assert all(parameter.grad.any() for name, parameter in gradnet.named_parameters() if not name.endswith("bias"))
     assert features.grad.any()
@@ -46,7 +57,7 @@ def test_uploads_are_rectified_and_gradnet_stays_private(lab):
         upload = call.update.message
         assert upload.keys() == {"prompt", "key", "weight", "classes", "means", "variances"}
         assert not torch.allclose(
-            upload["means"], trace.method._prototypes(upload["prompt"], call.data)["means"], atol=1e-4
+            upload["means"], trace.method.client_prototypes(upload["prompt"], call.data)["means"], atol=1e-4
         )
         assert group_of(call.update.private, "gradnet")["gate"] != trace.method.settings.gradnet_gate
 
@@ -56,14 +67,24 @@ def test_the_solver_on_exponential_decay():
     torch.testing.assert_close(solve(lambda s, p: -p, start, 400), start * math.exp(-END_TIME), rtol=1e-4, atol=0)
 
 
+def first_layer(estimator, a, b):
+    return pair_layer(estimator.embed.weight, estimator.embed.bias, b)(a)
+
+
+def weights_of(estimator, a, b):
+    """One estimator on its own."""
+    scores = scores_of([estimator], [functional.elu(first_layer(estimator, a, b)).flatten(0, 1)])
+    return sample_weights(scores.view(len(a), len(b), -1))
+
+
 def test_the_factorised_first_layer_equals_the_plain_one():
     estimator, a, b = Estimator(6, 8, 4), torch.randn(3, 6), torch.randn(5, 6)
     x, y = torch.broadcast_tensors(a[:, None], b)
-    torch.testing.assert_close(estimator.first_layer(a, b), estimator.embed(torch.cat([x * y, x * x, y * y, x, y], 2)))
+    torch.testing.assert_close(first_layer(estimator, a, b), estimator.embed(torch.cat([x * y, x * x, y * y, x, y], 2)))
 
 
 def test_an_estimator_keeps_the_top_samples_and_normalises_them():
-    weights = Estimator(6, 8, 4)(torch.randn(3, 6), torch.randn(50, 6))
+    weights = weights_of(Estimator(6, 8, 4), torch.randn(3, 6), torch.randn(50, 6))
     assert ((weights > 0).sum(1) == KEPT_SAMPLES).all()
     torch.testing.assert_close(weights.sum(1), torch.ones(3, 4))
 
@@ -176,7 +197,7 @@ def test_ablation_b_uploads_plain_means(lab):
     trace = lab.trace("uopp", rectify=False)
     call = trace.updates_of(1)[0]
     assert torch.equal(
-        call.update.message["means"], trace.method._prototypes(call.update.message["prompt"], call.data)["means"]
+        call.update.message["means"], trace.method.client_prototypes(call.update.message["prompt"], call.data)["means"]
     )
     assert not group_of(call.update.private, "gradnet")
 
@@ -223,7 +244,7 @@ def test_the_flow_is_eq_5_estimator_by_estimator():
     scales = 2 * gradnet.scale_output(functional.elu(gradnet.scale_hidden(pairs))).sigmoid()
     directions = scales * samples - prototypes[:, None]
     a, b = torch.cat([prototypes, labels], 1), torch.cat([samples, sample_labels], 1)
-    weights = torch.stack([estimator(a, b) for estimator in gradnet.estimators])
+    weights = torch.stack([weights_of(estimator, a, b) for estimator in gradnet.estimators])
     means = (weights * directions).sum(2)
     expected = 0.5 * 0.01 * fuse(means, (weights * (directions - means[:, :, None]) ** 2).sum(2))
     torch.testing.assert_close(gradnet(torch.tensor(END_TIME), prototypes, labels, samples, sample_labels), expected)
@@ -246,11 +267,17 @@ def test_the_solver_is_torchdiffeqs_odeint():
     assert torch.equal(solve(flow, start, 5), odeint(flow, start, torch.linspace(0, END_TIME, 6), method="rk4")[-1])
 
 
-@pytest.mark.parametrize(("as_released", "millions"), [(False, 40.7), (True, 58.4)])
-def test_gradnets_size_at_width_768(as_released, millions):
+@pytest.mark.parametrize(("kind", "millions"), [(Estimator, 40.7), (ReleaseEstimator, 58.4)])
+def test_gradnets_size_at_width_768(kind, millions):
     with torch.device("meta"):
-        gradnet = GradNet(768, 5, 4, 768, 0.01, as_released)
+        gradnet = GradNet(768, 5, 4, 768, 0.01, kind)
     assert round(sum(parameter.numel() for parameter in gradnet.parameters()) / 1e6, 1) == millions
+
+
+def test_with_every_switch_off_it_is_the_papers_method(lab):
+    run = replace(lab.prepare("uopp"), method_class=PaperUOPP)
+    paper, ours = toy.outcome(run.execute()), toy.outcome(lab.trace("uopp").directory)
+    assert paper[1:] == ours[1:]  # the sessions differ only by the release's evaluation, which the paper's class lacks
 
 
 def test_the_releases_loss_by_hand():
