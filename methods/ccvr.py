@@ -51,8 +51,11 @@ FORM_NOTES = {
 
 class CCVRSettings(RebalancingSettings):
     form: Literal["incremental", "pooled", "frozen"]
+    """How CCVR meets tasks: "incremental" as in Fed-Mammoth, "pooled" as in its paper, or "frozen" with no training."""
     old_classes: bool
+    """Whether the server calibrates the rows of all classes seen, and not only those of the current task."""
     prior_images: Positive
+    """In the frozen form, the number of images that the base classes' covariance counts for in each class's own."""
 
 
 def pooled(statistics: Tensors) -> Tensors:

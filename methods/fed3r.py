@@ -15,6 +15,7 @@ from .shared.reporters import NOBODY, OFFER, assigned, gram_triangle, no_reporte
 
 class Fed3RSettings(Section):
     ridge: Positive
+    """The ridge penalty, lambda. It acts on features that are not normalised, so it depends on the backbone."""
 
 
 def with_constant(features: Tensor) -> Tensor:

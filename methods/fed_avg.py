@@ -27,8 +27,11 @@ LORA_NOTE = "it trains a LoRA on every block, where the FCIL papers train the wh
 
 class FedAvgSettings(TrainingSettings):
     rank: Parts
+    """The rank of the LoRA on each block's query and value."""
     lora_rate_ratio: Positive
+    """The LoRA's learning rate, as a multiple of the head's, which base_rate and few_shot_rate give."""
     centre_rows: bool
+    """Whether a task's rows of the head are shifted when it ends, so that their logits sum to zero."""
 
 
 def new_lora(vit: PromptedViT, rank: int) -> Tensors:

@@ -27,10 +27,15 @@ TINY = 1e-12
 
 class CalibSettings(Section):
     second_view: bool
+    """Whether each feature is joined with that of a zoomed and mirrored view, at twice the passes."""
     whiten: bool
+    """Whether features are whitened by the covariance within the base classes."""
     shrinkage: Positive
+    """How far that covariance is shrunk towards the identity, in units of its expected error."""
     base_share: Annotated[float, Field(ge=0, lt=1)]
+    """The share of the prior over class means that follows the base classes' means. With 0 it favours no direction."""
     shot_correction: Weight
+    """How strongly the scores of a class with few images are raised. With 0 they are not."""
 
 
 def pooled_covariance(gram: Tensor, means: Tensor, counts: Tensor) -> tuple[Tensor, int]:

@@ -24,10 +24,15 @@ PARTS = ("prompts", "keys", "attention")  # P, K and A, each (block, component, 
 
 class CodaSettings(HeadSettings):
     components: Parts
+    """The number of prompt components, which the tasks share out evenly. There is always one for each task."""
     prompt_blocks: Parts
-    prompt_length: Annotated[int, Field(ge=2, le=limits.PARTS, multiple_of=2)]  # half keys, half values
+    """The number of the ViT's first blocks that get a prefix."""
+    prompt_length: Annotated[int, Field(ge=2, le=limits.PARTS, multiple_of=2)]
+    """The number of rows in a component's prefix. Half of them are keys, and half values."""
     orthogonality_weight: Weight
+    """The weight of the penalty that keeps the components orthogonal."""
     cosine_epochs: bool
+    """Whether the learning rate falls along a cosine over the epochs of each round."""
 
 
 def with_orthonormal_rows(table: Tensor, rows: range) -> Tensor:

@@ -15,8 +15,11 @@ from .shared.views import PromptBatch
 
 class CPromptSettings(CodaSettings):
     pull_weight: Weight
+    """The weight of the squared distance to the global model's features, in the contrastive loss."""
     push_weight: Weight
+    """The weight of the squared distance to the last task's features, which the contrastive loss rewards."""
     margin: Weight
+    """The margin of the contrastive loss's hinge."""
 
 
 def contrastive_loss(features: Tensor, current: Tensor, previous: Tensor | None, settings: CPromptSettings) -> Tensor:

@@ -14,11 +14,17 @@ from .shared.prototypes import cosines, with_rows
 
 class DualPSettings(PoolSettings):
     general_blocks: Parts
+    """The number of the ViT's first blocks that get the general prefix."""
     expert_blocks: Parts
+    """The number of blocks after those that get a task's expert prefix."""
     least_slots: Parts
+    """The least number of expert prefixes in the pool. There is always one for each task."""
     copy_every_round: bool
+    """Whether every round overwrites a task's expert with the last task's, as in UOPP's release."""
     untrained_slots_compete: bool
+    """Whether the experts of tasks that have not begun can be chosen in testing, as in UOPP's release."""
     mix_prefixes: bool
+    """Whether key and value prefixes are mixed across a batch, as a missing transpose mixes them in UOPP's release."""
 
 
 def mixed_across_batch(prefixes: Tensor) -> Tensor:

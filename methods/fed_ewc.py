@@ -26,8 +26,11 @@ ANCHOR = "anchor"
 
 class FedEWCSettings(FedAvgSettings):
     penalty_weight: Weight
+    """The weight of the penalty for moving the LoRA from its value after the last task, which is lambda."""
     fisher_decay: Share
+    """The share of the earlier tasks' Fisher information that is kept after each task, which is gamma."""
     fisher_images: Natural
+    """The most images that a client uses for the Fisher information. With 0 it uses all that it trains on."""
 
 
 def fisher_diagonal(

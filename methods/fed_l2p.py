@@ -16,10 +16,15 @@ from .shared.prototypes import cosines
 
 class L2PSettings(PoolSettings):
     pool_size: Parts
+    """The number of prompts in the pool."""
     top_k: Parts
+    """The number of prompts that an image takes from the pool."""
     prompt_scale: Positive
+    """The prompts start uniform between minus and plus this value."""
     vote_in_training: bool
+    """Whether a training batch votes for one set of prompts. Otherwise each image picks its own."""
     few_shot_key_steps: bool = True
+    """Whether later tasks take the further key_steps too, and not only the base task."""
 
     @model_validator(mode="after")
     def _pool_is_large_enough(self) -> Self:

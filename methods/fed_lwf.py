@@ -24,7 +24,9 @@ TEACHER = "teacher"
 
 class FedLwFSettings(FedAvgSettings):
     distillation_weight: Weight
+    """The weight of the loss that keeps the old classes' answers near the last task's, which is lambda."""
     temperature: Positive
+    """The temperature that softens both models' answers in that loss."""
 
 
 def lwf_penalty(logits: Tensor, taught: Tensor, temperature: float) -> Tensor:

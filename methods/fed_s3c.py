@@ -40,8 +40,11 @@ DECAY_AT = (0.6, 0.8)  # of the base task's rounds
 
 class S3CSettings(HeadStartSettings):
     prototype_weight: Weight
+    """The weight of the loss on the old classes' prototypes, in later tasks."""
     weight_decay: Weight
+    """The weight decay of SGD in the base task."""
     attention_from_zero: bool = False
+    """Whether the attention block's output map starts at zero, so that it first adds nothing to a feature."""
 
 
 def rotated(images: Tensor) -> Tensor:

@@ -21,8 +21,11 @@ from .shared.rebalancing import Rebalancing, RebalancingSettings
 
 class HGPSettings(RebalancingSettings):
     prompt_blocks: Parts
+    """The number of the ViT's first blocks that get the prefix."""
     prompt_rows: Parts
+    """The number of keys, and of values, in each block's prefix."""
     prompt_scale: Weight
+    """The prompt starts uniform between minus and plus this value. From 0, as released, its rows stay equal."""
 
 
 def prompt_slots(network: Tensors) -> Slots:

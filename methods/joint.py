@@ -26,9 +26,14 @@ LEAST_VARIANCE = 1e-8  # for images that do not vary within their classes, such 
 
 
 class JointSettings(AdaptationSettings):
+    base_epochs: Rounds
+    """The server's passes over the base task's images."""
     few_shot_rate: Positive
+    """The LoRA's learning rate in each later task."""
     few_shot_epochs: Rounds
+    """The server's passes over all images so far, in each later task."""
     shrinkage: Positive
+    """The variance that is added in every direction before whitening, as a multiple of the mean variance."""
 
 
 def whitening(residuals: Tensor, shrinkage: float) -> Tensor:

@@ -33,10 +33,15 @@ FEATURE_WEIGHT = 5  # of the student's projection loss
 
 class LanderSettings(ReplaySettings):
     text_encoder: str
+    """The hub name or folder of the model that embeds the class names. With "random" the anchors are random."""
     radius: Weight
+    """The mean squared distance from a class's anchor within which the bounding loss is zero."""
     bounding_weight: Weight
+    """The weight of the bounding loss, for the clients and for the generator."""
     final_rate_ratio: Share
+    """The share of the learning rate towards which it falls, along a cosine over a task's rounds."""
     keep_best_round: bool
+    """Whether a task ends with the model that was sent out in its round of lowest loss, as released."""
 
     @model_validator(mode="after")
     def _pool_is_filled(self) -> Self:

@@ -34,23 +34,42 @@ MOST_INVERSIONS = 256  # in one batch; at 84 px their L-BFGS histories take 4.3 
 
 
 class LGASettings(HeadStartSettings):
+    start_from_means: bool = False
+    """Whether base rows start from federated class means, and later rows around the mean of the earlier rows."""
     rate_classes: Natural
+    """The number of classes that the learning rates are meant for. They scale with those seen, or with 0 stay fixed."""
     weight_decay: Weight
+    """The weight decay of the clients' SGD."""
     memory_size: Count
+    """The most exemplars that a client keeps, over all of its classes."""
     replay_images: Natural
+    """The most exemplars that join an epoch. With 0 all do."""
     entropy_rise: Weight
+    """The rise in its images' mean entropy from which a client concludes that a new task has begun."""
     entropy_images: Natural
+    """The most images on which a client measures that entropy. With 0 it uses all."""
     known_boundary: bool
+    """Whether clients also signal a new task in its first round, whatever their entropy."""
     perturbation_steps: StepsOrNone
+    """The steps that perturb a class's most typical image before its gradient goes to the proxy."""
     perturbation_rate: Weight
+    """The learning rate of that perturbation."""
     inversion_steps: Steps
+    """The L-BFGS steps in which the proxy rebuilds an image from a gradient."""
     kept_iterates: Steps
+    """The number of each inversion's last images that join the proxy's monitor set."""
     inversions_per_class: Annotated[int, Field(ge=0, le=limits.PARTS)]
+    """The most gradients of a class that the proxy inverts in a round. With 0 it inverts all."""
     unscored_share: Annotated[float, Field(ge=0, le=1)]
+    """The share of a task's rounds that pass before the proxy begins to score the global model."""
     disjoint_groups: bool
+    """Whether each earlier task's exemplars are weighted as a group of their own. As released, the groups are nested."""
     rate_cuts_persist: bool
+    """Whether a cut of the learning rate lasts into later rounds. As released, each round undoes it."""
     reset_record_once: bool
+    """Whether the proxy's best score is reset only in task 1, as released, and not with each new monitor set."""
     inversion_phases: Annotated[int, Field(ge=0, le=limits.ROUNDS)] = 0
+    """The checkpointed phases that share a round's inversions. With 0 these are part of the round's aggregation."""
 
 
 def sample_weights(logits: Tensor, labels: Tensor, origins: Tensor, task: Task, disjoint: bool = False) -> Tensor:

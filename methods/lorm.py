@@ -38,9 +38,13 @@ ENERGIES = "energies"  # the name of a task's last phase
 
 class LoRMSettings(TrainingSettings):
     rank: Parts
+    """The rank of each task's LoRA, on every linear layer of every block."""
     lora_rate_ratio: Positive
+    """The LoRA's learning rate, as a multiple of the head's, which base_rate and few_shot_rate give."""
     head_gram_share: Decay
+    """The share that the head's Gram matrix keeps of its entries off the diagonal, when heads are merged."""
     centre_rows: bool
+    """Whether a task's rows of the head are shifted when it ends, so that their logits sum to zero."""
 
 
 def trained_factor(phase: Phase) -> str:

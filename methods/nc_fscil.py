@@ -49,19 +49,33 @@ LEAST_CROP_AREA = 0.6
 
 class NCFSCILSettings(Section):
     base_rate: Positive
+    """The peak learning rate in the base task."""
     few_shot_rate: Positive
+    """The projector's peak learning rate in each later task."""
     base_epochs: Rounds
+    """A client's passes over its images in each round of the base task."""
     few_shot_steps: Annotated[list[Steps], Field(min_length=1, max_length=limits.PARTS)]
+    """The steps of each later task in turn, which its rounds share. The last value holds for all further tasks."""
     batch_size: Count
+    """The number of images in a batch of the base task."""
     few_shot_batch_size: Count
+    """The number of features and class means in a batch of a later task."""
     weight_decay: Weight
+    """The weight decay of SGD."""
     projector_width: Width
+    """The width of the projector's output. It is never less than the number of classes."""
     image_mix_chance: Annotated[float, Field(ge=0, le=1)]
+    """The chance that a batch of the base task is mixed, by mixup or CutMix, which are equally likely."""
     feature_mix_chance: Annotated[float, Field(ge=0, le=1)]
+    """The chance that a later task's batch has its outputs mixed with a shuffled copy."""
     balance_classes: bool
+    """Whether all classes in a later task's batch weigh the same."""
     repeat_novel_means: bool
+    """Whether task t replays each novel class's mean t times, and not once."""
     shots_per_pass: Count
+    """The most images of each new class that join the class means in the pool from which a batch is drawn."""
     start_from_means: bool
+    """Whether the projector starts the base task from a fit to federated class means."""
 
 
 def equiangular_frame(classes: int, width: int) -> Tensor:

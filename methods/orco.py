@@ -46,26 +46,47 @@ Batch = tuple[Tensor, Tensor]  # the features of all first views and then of all
 
 class OrCoSettings(Section):
     pretraining_share: Decay
+    """The share of the base task's rounds that are phase 1, the contrastive pretraining. The others are phase 2."""
     pretraining_rate: Positive
+    """The peak learning rate of LARS in phase 1."""
     base_epochs: Rounds
+    """A client's passes over its images in each round of phase 1."""
     batch_size: Count
+    """The number of images in a batch of phases 1 and 2."""
     base_rate: Positive
+    """The learning rate in phase 2, which aligns the base classes with their targets."""
     alignment_epochs: Rounds
+    """A client's passes over its images in each round of phase 2."""
     align_backbone: bool
+    """Whether phase 2 trains the CNN too, and not only the projector."""
     base_weight_decay: Weight
+    """The weight decay in phase 2."""
     few_shot_rate: Positive
+    """The peak learning rate in phase 3, which is each later task."""
     few_shot_epochs: Rounds
+    """A client's passes over its shots and exemplars in each round of phase 3."""
     few_shot_batch_size: Count
+    """The number of images in a batch of phase 3."""
     few_shot_weight_decay: Weight
+    """The weight decay in phase 3."""
     base_class_weight: Weight
+    """The weight of the base exemplars' cross-entropy in phase 3."""
     perturbation: Annotated[float, Field(ge=0, le=1)]
+    """The width of the uniform noise that perturbs the targets in the contrastive loss."""
     exemplars: Count
+    """The number of raw images that a client keeps of each class that it has held."""
     shots_per_pass: Count
+    """The most images of each new class that join the exemplars in an epoch of phase 3."""
     hidden_width: Width
+    """The width of the projector's hidden layer."""
     projector_width: Width
+    """The width of the projector's output, and of the targets."""
     least_targets: Annotated[Natural, Field(le=4096)]
+    """The least number of targets. There is always one for each class."""
     target_steps: Steps
+    """The steps of gradient descent that move the targets apart before training."""
     start_from_means: bool
+    """Whether the projector's last layer starts phase 2 from a fit to federated class means."""
 
 
 def crowding(vectors: Tensor) -> Tensor:

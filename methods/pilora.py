@@ -24,13 +24,21 @@ REWEIGHTING_TEMPERATURE = 0.2
 
 class PILoRASettings(TrainingSettings):
     lora_rate_ratio: Positive
+    """The LoRA's learning rate, as a multiple of the prototypes', which base_rate and few_shot_rate give."""
     rank: Parts
+    """The rank of each task's LoRA, on the first block's query and value."""
     weight_decay: Weight
+    """The weight decay of Adam."""
     compactness_weight: Weight
+    """The weight of the loss on a feature's distance to its class's prototype."""
     orthogonality_weight: Weight
+    """The weight of the loss that keeps a task's LoRA orthogonal to the earlier tasks'."""
     sparsity_weight: Weight
+    """The weight of the L1 penalty on the LoRA's factor A."""
     sum_loras: bool
+    """Whether the tasks' LoRAs are summed. As released, a task trains under its own and tests use the base task's."""
     untrained_rows_compete: bool = False
+    """Whether classes that have not arrived can win a test image, as released."""
 
 
 def distances(features: Tensor, prototypes: Tensor) -> Tensor:

@@ -41,16 +41,27 @@ EVERY_TOKEN = slice(None)
 
 class PriViLegeSettings(Section):
     base_rate: Positive
+    """The peak learning rate in the base task."""
     few_shot_rate: Positive
+    """The peak learning rate in each later task."""
     base_epochs: Rounds
+    """A client's passes over its images in each round of the base task."""
     few_shot_epochs: Rounds
+    """A client's passes over its images in each training round of a later task."""
     few_shot_rounds: Rounds
+    """The number of a later task's first rounds that train. Its other rounds only gather class means."""
     batch_size: Count
+    """The number of images in a training batch."""
     tuned_blocks: Parts
+    """The number of the ViT's first blocks that the base task trains and gives prefixes."""
     divergence_weight: Weight
+    """The weight of the entropy-based divergence loss, L_ED, in the base task."""
     distillation_weight: Weight
+    """The weight of the semantic distillation loss, L_SKD."""
     prompt_scale: Positive
+    """The two tokens and the prefixes start uniform between minus and plus this value."""
     text_encoder: str
+    """The hub name or folder of the BERT whose pooled output embeds class names. With "random" they are random."""
 
 
 def divergence(wanted: Tensor, logits: Tensor) -> Tensor:

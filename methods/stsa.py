@@ -36,18 +36,31 @@ GRAM, SUMS = "statistics/gram", "statistics/sums"  # G's upper triangle and the 
 
 class STSASettings(Section):
     adapt: bool
+    """Whether the first task trains adapters. Otherwise the ViT stays frozen, and nothing is trained."""
     base_rate: Positive
+    """The adapters' learning rate, which falls along a cosine over the first task's rounds."""
     base_epochs: Rounds
+    """A client's passes over its images in each round of the first task."""
     batch_size: Count
+    """The number of images in a training batch."""
     weight_decay: Weight
+    """The weight decay of SGD."""
     adapter_width: Width
+    """The width of each adapter's hidden layer."""
     adapter_dropout: Decay
+    """The chance that dropout removes a value of that layer in training."""
     initial_scale: Positive
+    """The first value of the learned scale of the cosine head that trains the adapters."""
     random_features: Width
+    """The number of random features, which is M."""
     ridge: Positive
+    """The ridge penalty, lambda. It depends on the backbone's feature scale and on the number of images."""
     estimate_gram: bool
+    """Whether this is STSA-E, whose server estimates the Gram matrix from class sums, so that clients send none."""
     groups: Parts
+    """The number of random groups into which a client of STSA-E splits its images."""
     count_empty_groups: bool
+    """Whether STSA-E's estimate also counts the groups that lack a class, as released."""
 
 
 def adapted(vit: PromptedViT, weights: Tensors, dropout: float = 0.0) -> Variant:

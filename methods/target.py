@@ -27,10 +27,15 @@ CIFAR_SIDE = 32
 
 class TargetSettings(ReplaySettings):
     distillation_weight: Weight
+    """The weight of the clients' distillation loss on the synthetic images."""
     meta_gradient: Literal["summed", "reptile"]
+    """What moves the generator between rounds: its copy's "summed" gradients, or by "reptile" the copy's whole move."""
     meta_rate: Positive
+    """The learning rate of the generator's step between rounds of synthesis."""
     redraw_round: Natural
+    """The round of synthesis in which the generator's first layers are drawn anew. With 0 they never are."""
     stop_in_warm_up: bool = False
+    """Whether synthesis ends halfway through the warm-up on images of at most 32 pixels, as released."""
 
 
 class Target(DataFreeReplay):

@@ -16,7 +16,9 @@ from .shared.prototypes import cosines
 
 class TeenSettings(Section):
     shift: Annotated[float, Field(ge=0, le=1)]
+    """The share of a novel class's vector that comes from similar base classes."""
     temperature: Positive
+    """The factor on the cosines to the base classes, in the softmax that weights them. A higher one picks fewer."""
 
 
 def calibrated(novel: Tensor, base: Tensor, settings: TeenSettings) -> Tensor:

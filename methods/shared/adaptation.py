@@ -26,19 +26,27 @@ ADAPTATION_UPLOAD = Upload(
 
 class AdaptationSettings(Section):
     base_rate: Positive
+    """The LoRA's learning rate in the base task."""
     base_epochs: Rounds
+    """A client's passes over its images in each round of the base task."""
     batch_size: Count
+    """The number of images in a training batch."""
     rank: Parts
+    """The rank of the LoRA on each block's query and value."""
     anchor_scale: Positive
+    """The factor that turns the cosines to the anchors, which are fixed class means, into training logits."""
     join_frozen: bool
+    """Whether the frozen backbone's feature is added to the adapted one, at twice the passes."""
 
 
 class RoundSettings(Section):
     """For a long base task on many images. Both are off by default."""
 
     # Not named decay_over_rounds, which the demo profile switches on for every method that has it.
-    anneal_rate: bool = False  # the rate falls along a cosine over the rounds
-    anchor_images: Natural = 0  # the most of each class that a client puts into its anchor; 0: all
+    anneal_rate: bool = False
+    """Whether the learning rate falls along a cosine over the base task's rounds."""
+    anchor_images: Natural = 0
+    """The most images of a class that a client puts into its anchor. With 0 it uses all."""
 
 
 def first_of_each_class(labels: Tensor, most: int) -> Tensor:

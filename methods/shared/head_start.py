@@ -25,6 +25,7 @@ LARGEST_COSINE_SCALE = 50  # longer rows, for classes that are nearly alike, wou
 
 class HeadStartSettings(TrainingSettings):
     start_from_means: bool = False
+    """Whether the head starts the base task from federated class means, and not from random rows."""
 
 
 def with_means_phases(phases: list[Phase], settings: HeadStartSettings) -> list[Phase]:

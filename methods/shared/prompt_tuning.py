@@ -29,6 +29,7 @@ class PromptTuning(Method):
 
 class HeadSettings(TrainingSettings):
     centre_rows: bool = False
+    """Whether a task's rows of the head are shifted when it ends, so that their logits sum to zero."""
 
 
 class PromptsAndHead(PromptTuning):
@@ -45,8 +46,11 @@ class PromptsAndHead(PromptTuning):
 
 class PoolSettings(KeyedPromptSettings, HeadSettings):
     keep_base_optimiser: bool
+    """Whether a client keeps Adam's moments between the base task's rounds."""
     head_rate_ratio: Positive = 1.0
+    """The head's learning rate, as a multiple of the prompts'."""
     untrained_rows_compete: bool = False
+    """Whether classes that have not arrived can win a test image, as in UOPP's release."""
 
 
 class PromptPool(PromptsAndHead):

@@ -18,10 +18,15 @@ HEAD = ("head.weight", "head.bias")
 
 class KeyedPromptSettings(TrainingSettings):
     clip: Weight
+    """The largest norm that a step's gradient may have. With 0 it is not clipped."""
     prompt_length: Parts
+    """The number of tokens in a prompt, or of keys and of values in a prefix."""
     match_weight: Weight
+    """The weight of the matching loss, which pulls a key towards its images' queries."""
     key_steps: StepsOrNone
+    """The further steps on the matching loss alone that end each round. They need no pass through the backbone."""
     key_rate: Positive
+    """The learning rate of the further steps that key_steps counts."""
 
 
 def uniform(*size: int) -> Tensor:

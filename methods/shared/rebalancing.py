@@ -38,14 +38,23 @@ DRAWS_PER_BATCH = 256
 
 class RebalancingSettings(TrainingSettings):
     network_rate_ratio: Positive
+    """The learning rate of the network or prompt, as a multiple of the head's."""
     clip: Weight
+    """The largest norm that a step's gradient may have. With 0 it is not clipped."""
     warm_up_epochs: StepsOrNone
+    """The epochs in which a client trains the head alone, at the start of a task's first round."""
     full_covariance: bool
+    """Whether the Gaussians that clients send in each round have full covariances, and not only variances."""
     keep_single_images: bool
+    """Whether a client's only image of a class borrows the base classes' variance. The release drops that image."""
     variance_factor: Positive
+    """The factor by which the server widens each Gaussian's variances. It leaves full covariances as they are."""
     draws_per_class: Width
+    """The features that the server draws for each class, in each epoch of its training of the head."""
     rebalance_epochs: Rounds
+    """The epochs of the server's training of the head."""
     rebalance_rate: Positive
+    """The learning rate of the server's training of the head."""
 
 
 class Rebalancing(Method):

@@ -24,23 +24,41 @@ TEMPERATURE = 2
 
 class ReplaySettings(HeadStartSettings):
     momentum: Weight
+    """The momentum of the clients' SGD."""
     weight_decay: Weight
+    """The weight decay of the clients' SGD."""
     replay_batch_size: Width
+    """The number of synthetic images that join each training step of a later task."""
     pool_size: Count
+    """The most synthetic images that the server keeps and sends to the clients."""
     synthesis_rounds: Rounds
+    """The rounds of synthesis after each task. A round fits the generator to one batch of images."""
     warm_up: Natural
+    """The round of synthesis from which the student takes part. LANDER keeps no image of an earlier round."""
     synthesis_steps: Steps
+    """The generator's steps in each round of synthesis."""
     synthesis_batch_size: Annotated[int, Field(ge=2, le=limits.WIDTH)]
+    """The number of images that a round of synthesis makes. LANDER makes at least one for each class seen."""
     generator_width: Annotated[int, Field(ge=2, le=limits.WIDTH)]
+    """The number of channels in the generator's first layers."""
     generator_side: Annotated[int, Field(ge=8, le=limits.SIDE)]
+    """The largest side of a synthetic image, in pixels. It is never larger than the real images' side."""
     generator_rate: Positive
+    """The generator's learning rate within a round of synthesis."""
     batch_norm_weight: Weight
+    """The weight of the generator's loss for missing the teacher's BatchNorm statistics."""
     label_weight: Weight
+    """The weight of the generator's loss for images that the teacher does not take for their intended class."""
     adversarial_weight: Weight
+    """The weight of the generator's reward for images on which the student's answer is far from the teacher's."""
     student_steps: Steps
+    """The student's steps of distillation after a round of synthesis."""
     student_batch_size: Width
+    """The number of synthetic images in each of the student's steps."""
     student_rate: Positive
+    """The student's learning rate."""
     student_temperature: Positive
+    """The temperature at which the student distils the teacher."""
 
 
 def distillation_loss(logits: Tensor, teacher: Tensor) -> Tensor:

@@ -17,12 +17,19 @@ Losses = dict[str, Tensor]
 
 class TrainingSettings(Section):
     base_rate: Positive
+    """The learning rate in the base task."""
     few_shot_rate: Positive
+    """The learning rate in each later task."""
     base_epochs: Rounds
+    """A client's passes over its images in each round of the base task."""
     few_shot_epochs: Rounds
+    """A client's passes over its images in each round of a later task."""
     batch_size: Count
+    """The number of images in a training batch."""
     decay_over_rounds: bool = False
+    """Whether the learning rate falls along a cosine over a task's rounds."""
     filtered_batches: bool = False
+    """Whether a batch is drawn from the whole task and loses the classes that a client lacks, as in UOPP's release."""
 
     def rate(self, phase: Phase) -> float:
         rate = self.base_rate if phase.task.is_base else self.few_shot_rate

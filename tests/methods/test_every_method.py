@@ -1,5 +1,7 @@
-"""What holds for every built-in method: what its released state keeps, and that an image counts once."""
+"""What holds for every built-in method: its descriptions, its released state, and that an image counts once."""
 
+import itertools
+import re
 from dataclasses import replace
 
 import pytest
@@ -13,6 +15,7 @@ from ffscil.tensors import digest
 
 # The toy has 8 images of a class, so every client's own shots are the same 8.
 ALL_REPEATS = {"shots": 8, "federation.few_shot_images": "own", "federation.class_share": 1.0}
+SENTENCES = r"[A-Z].+\."
 HEAD = "head.weight head.bias"
 CALIB = "means counts moments reporter space test head"
 RELEASED_PARTS = {
@@ -47,6 +50,24 @@ RELEASED_PARTS = {
 }
 COUNTING = [name for name, parts in RELEASED_PARTS.items() if "counts" in parts]
 COUNTING += ["fed-s3c", "nc-fscil", "orco", "privilege", "joint"]
+
+
+@pytest.mark.parametrize("name", built_in_methods())
+def test_every_setting_has_a_description_that_is_a_sentence(name):
+    fields = find_method(name).load().Settings.model_fields
+    assert set(find_method(name).info.defaults) <= set(fields)
+    assert [key for key, field in fields.items() if not re.fullmatch(SENTENCES, field.description or "")] == []
+
+
+def test_every_method_but_our_own_lists_its_departures_in_plain_sentences():
+    listed = {name: entry.info.departures for name, entry in built_in_methods().items()}
+    assert {name for name in listed if not listed[name]} == {"fed-calib", "fed-calib-lora", "fed-ncm-lora"}
+    for sentence in itertools.chain(*listed.values()):
+        assert re.fullmatch(SENTENCES, sentence) and not set(sentence) & set("`_$"), sentence
+
+
+def test_the_methods_whose_server_gets_images_say_so():
+    assert {name for name, entry in built_in_methods().items() if entry.info.reveals_images} == {"lga", "joint"}
 
 
 def answers(trace, state):

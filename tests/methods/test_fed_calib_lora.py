@@ -7,8 +7,7 @@ from torch.nn import functional
 
 import toy
 from ffscil import registry
-from ffscil.methods.fed_calib_lora import anchor_loss
-from ffscil.methods.shared.adaptation import AdaptationSettings, first_of_each_class
+from ffscil.methods.shared.adaptation import AdaptationSettings, anchor_loss, first_of_each_class
 from ffscil.methods.shared.prototypes import cosines
 from ffscil.plan import plan_run
 from ffscil.tensors import group_of
