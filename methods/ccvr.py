@@ -59,7 +59,7 @@ class CCVRSettings(RebalancingSettings):
 
 
 def pooled(statistics: Tensors) -> Tensors:
-    """Eqs. 1 and 2: one row for each class, from the clients' rows with full covariances."""
+    """Pool the clients' rows, which have full covariances, into one row for each class (Eq. 1 and 2)."""
     width = statistics["means"].shape[1]
     rows, columns = torch.triu_indices(width, width)
     tables = []
@@ -69,14 +69,14 @@ def pooled(statistics: Tensors) -> Tensors:
         mean = counts @ own["means"] / counts.sum()
         offsets = own["means"] - mean
         scatter = (counts - 1) @ own["spreads"] + ((offsets.T * counts) @ offsets)[rows, columns]
-        spread = scatter / (counts.sum() - 1).clamp(min=1)
-        row = {"classes": label, "counts": counts.sum().int(), "means": mean, "spreads": spread}
+        covariance = scatter / (counts.sum() - 1).clamp(min=1)
+        row = {"classes": label, "counts": counts.sum().int(), "means": mean, "spreads": covariance}
         tables.append({name: value[None] for name, value in row.items()})
     return joined(tables, STATISTICS)
 
 
 def shrunken(statistics: Tensors, prior: Tensor, prior_images: float) -> Tensors:
-    """Each covariance as if `prior_images` further images had shown the covariance `prior`."""
+    """Change each covariance as if `prior_images` further images had shown the covariance `prior`."""
     own = (statistics["counts"] - 1)[:, None]
     return statistics | {"spreads": (own * statistics["spreads"] + prior_images * prior) / (own + prior_images)}
 
@@ -161,7 +161,7 @@ class CCVR(Rebalancing):
         return state | grouped(CALIBRATED, self.calibrated_head(state, task))
 
     def calibrated_head(self, state: Tensors, task: Task) -> Tensors:
-        """Plain cross-entropy and plain SGD, on equally many draws of each class."""
+        """Train a copy of the head by plain cross-entropy and plain SGD, on equally many draws of each class."""
         settings, gaussians = self.settings, self.gaussians_to_draw(state, task)
         if not gaussians:
             return {name: state[name] for name in HEAD}

@@ -23,7 +23,7 @@ def with_constant(features: Tensor) -> Tensor:
 
 
 def ridge_head(gram: Tensor, sums: Tensor, ridge: float) -> Tensor:
-    """W = (G + lambda I)^-1 B, a row per class, each divided by the norm of its weights without the bias."""
+    """Solve W = (G + lambda I)^-1 B, and divide each class's row by the norm of its weights without the bias."""
     head = torch.linalg.solve(gram + ridge * torch.eye(len(gram), device=gram.device), sums.T).T
     return (head / head[:, :-1].norm(dim=1, keepdim=True).clamp(min=1e-30)).float()
 

@@ -1,7 +1,12 @@
 """Fed-Avg: plain fine-tuning on each task in turn, merged by FedAvg (McMahan et al., AISTATS 2017).
 
-Nothing protects the earlier tasks, so it is the floor of a table. Fed-LwF and Fed-EWC each add one penalty to it.
-docs/methods-floors.md has the equations, numbered as here.
+Nothing protects the earlier tasks, so it is a table's lower bound. With z an image's logits, y its class, and w_k the
+model of client k, which has n_k images:
+
+    (1)  L = -log softmax(z[task's classes])[y]
+    (2)  w = sum_k n_k w_k / sum_k n_k
+
+Fed-LwF (Eq. 3) and Fed-EWC (Eq. 4 to 6) each add one penalty to Eq. 1.
 """
 
 from typing import Any, ClassVar
@@ -35,7 +40,7 @@ class FedAvgSettings(TrainingSettings):
 
 
 def new_lora(vit: PromptedViT, rank: int) -> Tensors:
-    """B starts at zero, so that the network starts as the pretrained one."""
+    """Draw a LoRA for every block. B starts at zero, so that the network starts as the pretrained one."""
     bound = vit.width**-0.5
     return {
         "down": torch.empty(vit.depth, 2, rank, vit.width).uniform_(-bound, bound),  # A
@@ -59,7 +64,7 @@ class FedAvg(Method):
         return head_logits(model, self.backbone(view, lora_slots(model)))
 
     def penalties(self, model: Tensors, view: Tensor, logits: Tensor, message: Tensors) -> Losses:
-        """What a subclass adds to Eq. 1 after the base task."""
+        """Return the losses that a subclass adds to Eq. 1 after the base task."""
         return {}
 
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:

@@ -39,14 +39,14 @@ class CalibSettings(Section):
 
 
 def pooled_covariance(gram: Tensor, means: Tensor, counts: Tensor) -> tuple[Tensor, int]:
-    """Eq. 1: the within-class covariance, and its degrees of freedom."""
+    """Return the within-class covariance (Eq. 1), and its degrees of freedom."""
     freedom = int(counts.sum()) - len(counts)
     scatter = gram - (means * counts[:, None]).T @ means
     return scatter / freedom if freedom else torch.zeros_like(gram), freedom
 
 
 def feature_space(gram: Tensor, means: Tensor, counts: Tensor, settings: CalibSettings) -> Tensors:
-    """Eq. 2 and 3, from the base classes that some client held."""
+    """Fit the whitening (Eq. 2) and the prior (Eq. 3) to the base classes that some client held."""
     covariance, freedom = pooled_covariance(gram, means, counts)
     variances, axes = torch.linalg.eigh(covariance)
     variances = variances.clamp(min=0)
@@ -65,7 +65,7 @@ def feature_space(gram: Tensor, means: Tensor, counts: Tensor, settings: CalibSe
 
 
 def posterior(means: Tensor, counts: Tensor, space: Tensors, base_share: float) -> tuple[Tensor, Tensor]:
-    """Eq. 4: for whitened class means, the posterior mean and the trace of the posterior covariance."""
+    """Return each whitened class mean's posterior mean, and the trace of its posterior covariance (Eq. 4)."""
     directions, width = space["directions"], means.shape[1]
     elsewhere = ((1 - base_share) * space["spread"].sum() / width).clamp(min=TINY)
     along = base_share * space["spread"] + elsewhere
@@ -77,7 +77,7 @@ def posterior(means: Tensor, counts: Tensor, space: Tensors, base_share: float) 
 
 
 def corrected(calibrated: Tensor, uncertainty: Tensor, strength: float) -> Tensor:
-    """Eq. 5. An estimate has a lower cosine to its class's images than the true mean has, by about this ratio."""
+    """Apply Eq. 5. An estimate has a lower cosine to its class's images than the true mean has, by about this ratio."""
     ratio = (1 + uncertainty / calibrated.square().sum(1).clamp(min=TINY)).sqrt()
     return functional.normalize(calibrated) * ratio[:, None] ** strength
 
@@ -106,7 +106,7 @@ class FedCalib(ClassStatistics):
         return functional.normalize(features + functional.normalize(second))
 
     def embed(self, known: Tensors, images: Tensor) -> Tensor:
-        """The features that statistics and scores use. `known` is the state, or a client's download."""
+        """Compute the features that statistics and scores use. `known` is the state, or a client's download."""
         return self.features(images)
 
     def phases(self, task: Task) -> list[Phase]:
@@ -162,7 +162,7 @@ class FedCalib(ClassStatistics):
         )
 
     def without_images(self, state: Tensors, data: LocalData, counts: Tensor) -> Tensors:
-        """Images of the base task also leave the whitening, which fits them better than it fits new images."""
+        """Take base images out of the whitening too, which fits them better than it fits new images."""
         base = replace(self.shape.tasks[0], shared_images=False)
         of_base = data.labels < base.stop
         if of_base.any():

@@ -36,7 +36,7 @@ class CodaSettings(HeadSettings):
 
 
 def with_orthonormal_rows(table: Tensor, rows: range) -> Tensor:
-    """Gram-Schmidt in each block: a normal draw, less its projection on every earlier row, at unit length."""
+    """Draw these rows anew in each block, and make them orthonormal to all earlier rows by Gram-Schmidt."""
     table = table.clone()
     for row in rows:
         vector = torch.randn_like(table[:, row])
@@ -47,7 +47,7 @@ def with_orthonormal_rows(table: Tensor, rows: range) -> Tensor:
 
 
 def orthogonality_penalty(table: Tensor) -> Tensor:
-    """O(X), summed over the blocks."""
+    """Compute O(X), the mean of (X X^T - I)^2, summed over the blocks."""
     return ((table @ table.mT - torch.eye(table.shape[1])) ** 2).mean((1, 2)).sum()
 
 
@@ -82,7 +82,7 @@ class FedCodaP(PromptsAndHead):
         return state | {part: with_orthonormal_rows(state[part], self.own_components(task)) for part in PARTS}
 
     def active(self, weights: Tensors, task: Task) -> list[Tensor]:
-        """P, K and A of the tasks so far. Earlier tasks' components count, but get no gradient."""
+        """Return P, K and A of the tasks so far. Earlier tasks' components count, but get no gradient."""
         own = self.own_components(task)
         return [torch.cat([weights[p][:, : own.start].detach(), weights[p][:, own.start : own.stop]], 1) for p in PARTS]
 
@@ -90,7 +90,7 @@ class FedCodaP(PromptsAndHead):
         return attention
 
     def slots(self, weights: Tensors, query: Tensor, task: Task) -> Slots:
-        """p = sum_j cos(q * A_j, K_j) P_j in each block."""
+        """Compute each image's prefix in each block, p = sum_j cos(q * A_j, K_j) P_j."""
         prompts, keys, attention = self.active(weights, task)
         shares = functional.cosine_similarity(query[:, None, None] * self.attend(attention), keys, dim=-1)
         prefixes = torch.einsum("ibc,bcv->ibv", shares, prompts).unflatten(2, (2, -1, self.backbone.width))

@@ -23,7 +23,7 @@ class CPromptSettings(CodaSettings):
 
 
 def contrastive_loss(features: Tensor, current: Tensor, previous: Tensor | None, settings: CPromptSettings) -> Tensor:
-    """L_C2: stay near this round's global model, and away from the last task's. Distances are summed over the batch."""
+    """Compute L_C2, which keeps features near this round's global model's and away from the last task's."""
     pull = settings.pull_weight * ((features - current) ** 2).sum()
     if previous is None:
         return pull

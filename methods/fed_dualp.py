@@ -28,7 +28,7 @@ class DualPSettings(PoolSettings):
 
 
 def mixed_across_batch(prefixes: Tensor) -> Tensor:
-    """The release's missing transpose: (key/value, image) is read as (image, key/value)."""
+    """Repeat the release's missing transpose, by which (key/value, image) is read as (image, key/value)."""
     images, blocks = prefixes.shape[:2]
     return prefixes.permute(1, 2, 0, 3, 4).reshape(blocks, images, 2, *prefixes.shape[3:]).transpose(0, 1)
 

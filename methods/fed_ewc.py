@@ -1,7 +1,12 @@
 """Fed-EWC: Fed-Avg with online Elastic Weight Consolidation, as Fed-Mammoth federates it.
 
 Each weight is pulled towards its value after the last task, by as much as the earlier tasks needed it (Kirkpatrick et
-al., PNAS 2017; Schwarz et al., ICML 2018). docs/methods-floors.md has the equations, numbered as here.
+al., PNAS 2017; Schwarz et al., ICML 2018). After a task, each client k sends its Fisher information for the LoRA's
+factors theta, and later tasks add Eq. 6 to Fed-Avg's loss L:
+
+    (4)  F_k = mean over images of (dL / dtheta)^2
+    (5)  F <- gamma F + sum_k n_k F_k / sum_k n_k
+    (6)  lambda sum_i F_i (theta_i - theta*_i)^2,  where theta* ended the last task
 """
 
 from collections.abc import Callable, Iterable
@@ -36,7 +41,7 @@ class FedEWCSettings(FedAvgSettings):
 def fisher_diagonal(
     weights: Tensors, examples: Iterable[tuple[Tensor, Tensor]], loss: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensors:
-    """Eq. 4: the mean of each weight's squared gradient, over examples of one image and its label."""
+    """Average each weight's squared gradient over examples of one image and its label (Eq. 4)."""
     totals, count = {name: torch.zeros_like(weight) for name, weight in weights.items()}, 0
     for image, label in examples:
         gradients = torch.autograd.grad(loss(image, label), list(weights.values()))
@@ -47,7 +52,7 @@ def fisher_diagonal(
 
 
 def ewc_penalty(weights: Tensors, anchor: Tensors, fisher: Tensors) -> Tensor:
-    """Eq. 6, over the weights that `fisher` names."""
+    """Compute the sum of Eq. 6, over the weights that `fisher` names."""
     return torch.stack([(fisher[name] * (weights[name] - anchor[name]).square()).sum() for name in fisher]).sum()
 
 

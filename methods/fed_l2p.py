@@ -53,6 +53,6 @@ class FedL2P(PromptPool):
         return choose(cosines(query, keys), self.settings.top_k, batch_size)
 
     def features(self, weights: Tensors, images: Tensor, chosen: Tensor, batch_size: int, train: bool) -> Tensor:
-        """The mean output of the chosen prompts, which enter as tokens."""
+        """Return the mean output of the chosen prompts, which enter as tokens."""
         slots = Slots(tokens=rows_of(weights["prompts"], chosen).flatten(1, 2))
         return self.backbone(images, slots) if train else self.backbone.features(images, slots)

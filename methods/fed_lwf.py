@@ -1,7 +1,9 @@
 """Fed-LwF: Fed-Avg with Learning without Forgetting (Li and Hoiem, ECCV 2016), as TARGET's code federates it.
 
 On the new task's images, a client keeps the old classes' answers near those of the model that ended the last task.
-docs/methods-floors.md has the equations, numbered as here.
+With t as that teacher's logits, it adds this to Fed-Avg's loss:
+
+    (3)  lambda KL(softmax(t / T) || softmax(z[old classes] / T))
 """
 
 from dataclasses import replace
@@ -30,7 +32,7 @@ class FedLwFSettings(FedAvgSettings):
 
 
 def lwf_penalty(logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
-    """Eq. 3: the divergence from the teacher's softened answer to the model's, over the teacher's classes alone."""
+    """Compute the divergence of Eq. 3, over the teacher's classes alone."""
     own = (logits[:, : taught.shape[1]] / temperature).log_softmax(1)
     return functional.kl_div(own, (taught / temperature).softmax(1), reduction="batchmean")
 

@@ -48,7 +48,7 @@ class S3CSettings(HeadStartSettings):
 
 
 def rotated(images: Tensor) -> Tensor:
-    """Image i's r-th quarter turn is at 4 i + r."""
+    """Turn each image four ways. Image i's r-th quarter turn is at 4 i + r."""
     return torch.stack([images.rot90(turns, (2, 3)) for turns in range(ROTATIONS)], 1).flatten(0, 1)
 
 
@@ -57,14 +57,14 @@ def rotation_labels(labels: Tensor) -> Tensor:
 
 
 def attend(body: Tensors, pooled: Tensor, train: bool) -> Tensor:
-    """Attention over a single token, which leaves only the value and output maps."""
+    """Apply attention over a single token, which leaves only the value and output maps."""
     values = pooled @ body["attention.value"].T * functional.dropout(torch.ones(len(pooled), 1), 0.1, train)
     output = functional.dropout(functional.linear(values, body["attention.output"], body["attention.bias"]), 0.5, train)
     return functional.layer_norm(pooled + output, pooled.shape[1:], body["attention.scale"], body["attention.shift"])
 
 
 def sampled_rows(head: Tensors) -> Tensor:
-    """w = mu + softplus(s - 4) eps, with row 4 c + r."""
+    """Draw the head's rows, w = mu + softplus(s - 4) eps. Class c's rotation r has row 4 c + r."""
     return (head["mu"] + functional.softplus(head["s"] - 4) * torch.randn_like(head["mu"])).flatten(0, 1)
 
 
@@ -117,21 +117,21 @@ class FedS3C(Method):
         return message | {name: state[name][: task.stop] for name in HEAD} | grouped("earlier", earlier)
 
     def frozen_features(self, body: Tensors, images: Tensor, train: bool = False) -> Tensor:
-        """(image, rotation, feature)."""
+        """Compute the features of every rotation under the frozen CNN, as (image, rotation, feature)."""
         return attend(body, self.backbone.features(body, rotated(images)), train).unflatten(0, (-1, ROTATIONS))
 
     def upright_features(self, body: Tensors, images: Tensor) -> Tensor:
-        """The same with only the first rotation."""
+        """Compute the features of the unrotated images, as (image, 1, feature)."""
         return attend(body, self.backbone.features(body, images), False)[:, None]
 
     def losses(self, head: Tensors, features: Tensor, labels: Tensor, message: Tensors) -> Losses:
         rows = sampled_rows(head)
         losses = {"s3c": functional.cross_entropy(LOGIT_SCALE * cosines(features, rows), rotation_labels(labels))}
         if len(old := message["earlier/classes"]):
-            remembered = functional.cross_entropy(
+            on_prototypes = functional.cross_entropy(
                 LOGIT_SCALE * cosines(message["earlier/prototypes"], rows), ROTATIONS * old
             )
-            losses["prototype"] = self.settings.prototype_weight * remembered
+            losses["prototype"] = self.settings.prototype_weight * on_prototypes
         return losses
 
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
@@ -167,12 +167,12 @@ class FedS3C(Method):
         return Upload(features=lambda message, images: features(group_of(message, BODY), images))
 
     def _trained_batches(self, body: Tensors, data: LocalData, task: Task) -> Iterator[tuple[Tensor, Tensor]]:
-        """The CNN's output for each rotation of each image, and the images' labels."""
+        """Yield the CNN's output for each rotation of each image, and the images' labels."""
         for images, labels in self.settings.batches(data, task):
             yield self.backbone(body, rotated(cnn_view(images, self.shape)), train=True), labels
 
     def _frozen_batches(self, body: Tensors, data: LocalData, task: Task) -> Iterator[tuple[Tensor, Tensor]]:
-        """The same where the CNN is frozen and sees no augmentation, so that one look-up serves the whole round."""
+        """Yield the frozen CNN's outputs and the labels. With no augmentation, one look-up serves the whole round."""
         sample = data.sample()
         pooled = sample.map(lambda images: self.backbone.features(body, rotated(images)).unflatten(0, (-1, ROTATIONS)))
         for _ in range(self.settings.epochs(task)):
@@ -181,7 +181,7 @@ class FedS3C(Method):
                 yield pooled[chosen].flatten(0, 1), sample.labels[chosen]
 
     def _start_rows(self, state: Tensors, messages: list[Tensors], task: Task) -> Tensors:
-        """Base rows start at their centroids, as later rows do, on their class's first report."""
+        """Start a base class's rows at its centroids when it is first reported, as later rows start."""
         after = with_reported_means(state, messages, task)
         first = ((state[START_COUNTS] == 0) & (after[START_COUNTS] > 0)).nonzero()[:, 0]
         return after | {"mu": with_rows(state["mu"], first, after[START_MEANS][first])}

@@ -34,7 +34,7 @@ class _SolverFlow:
 
 
 def solve(flow: Flow, start: Tensor, steps: int, adjoint_of: Sequence[Tensor] = ()) -> Tensor:
-    """Eq. 6: p(40) for dp/ds = flow(s, p), by RK4. With `adjoint_of`, their gradients come from the adjoint ODE."""
+    """Solve dp/ds = flow(s, p) up to s = 40 by RK4 (Eq. 6). The gradients of `adjoint_of` come from the adjoint ODE."""
     # fp32 times, since MPS has no fp64. The solver steps from each to the next.
     times = torch.linspace(0, END_TIME, steps + 1, device="cpu")
     if adjoint_of:
@@ -44,13 +44,13 @@ def solve(flow: Flow, start: Tensor, steps: int, adjoint_of: Sequence[Tensor] = 
 
 
 def attention(projected: Tensor, dropout: float) -> Tensor:
-    """Among all pairs, from (estimator, pair, query and key and value) to (estimator, pair, HEADS x HEAD_WIDTH)."""
+    """Attend among all pairs, from (estimator, pair, query and key and value) to (estimator, pair, value)."""
     query, key, value = projected.unflatten(2, (3, HEADS, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
     return functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout).transpose(1, 2).flatten(2)
 
 
 def sample_weights(scores: Tensor) -> Tensor:
-    """From (..., prototype, sample, feature): a softmax over the prototypes, then the top samples, which sum to 1."""
+    """Take a softmax over the prototypes of (..., prototype, sample, feature), and keep the top samples' shares."""
     weights = scores.softmax(-3)
     if weights.shape[-2] > KEPT_SAMPLES:
         top = weights.topk(KEPT_SAMPLES, -2)
@@ -59,7 +59,7 @@ def sample_weights(scores: Tensor) -> Tensor:
 
 
 def pair_layer(weight: Tensor, bias: Tensor, b: Tensor) -> Callable[[Tensor], Tensor]:
-    """The linear map of [a*b, a*a, b*b, a, b] as a function of a. Only a*b is computed per pair, and b's part once."""
+    """Return the linear map of [a*b, a*a, b*b, a, b] as a function of a. Only a*b is computed for each pair."""
     ab, aa, bb, only_a, only_b = weight.chunk(5, 1)
     of_pair, of_prototype = ab.contiguous(), torch.cat([aa, only_a], 1)
     per_sample = (b * b) @ bb.T + b @ only_b.T + bias
@@ -72,7 +72,7 @@ def pair_layer(weight: Tensor, bias: Tensor, b: Tensor) -> Callable[[Tensor], Te
 
 
 class Estimator(nn.Module):
-    """Weights for each (prototype, sample) pair and feature."""
+    """The layers that weight each pair of a prototype and a sample, in each feature."""
 
     dropout = 0.0
 
@@ -96,7 +96,7 @@ class Estimator(nn.Module):
 
 
 def scores_of(estimators: Sequence[Estimator], activated: Sequence[Tensor]) -> Tensor:
-    """(estimator, pair, feature), from each one's first layer after its ELU. All attend in one operation."""
+    """Compute (estimator, pair, feature) scores from each estimator's activated first layer. All attend at once."""
     pairs = [one.batch_norm(part) for one, part in zip(estimators, activated, strict=True)]
     projected = torch.stack([one.project(part) for one, part in zip(estimators, pairs, strict=True)])
     attended = attention(projected, estimators[0].dropout)
@@ -104,7 +104,7 @@ def scores_of(estimators: Sequence[Estimator], activated: Sequence[Tensor]) -> T
 
 
 def fuse(means: Tensor, variances: Tensor) -> Tensor:
-    """The inverse-variance mean over the first axis."""
+    """Take the inverse-variance mean over the first axis."""
     precision = (variances + EPSILON).reciprocal()
     return (precision * means).sum(0) / precision.sum(0)
 
@@ -124,7 +124,7 @@ class GradNet(nn.Module):
         self.gate = nn.Parameter(torch.tensor(gate))
 
     def flow(self, labels: Tensor, samples: Tensor, sample_labels: Tensor) -> Flow:
-        """Eq. 5: dp/ds. The solver calls it 4 times per step, so all that ignores the prototypes is computed here."""
+        """Return dp/ds (Eq. 5). The solver calls it 4 times a step, so all that ignores the prototypes is done here."""
         of_sample, of_prototype = self.scale_hidden.weight.chunk(2, 1)
         sample_hidden = functional.linear(samples, of_sample, self.scale_hidden.bias)
         doubled_samples = 2 * samples
@@ -156,7 +156,10 @@ class GradNet(nn.Module):
     def rectify(
         self, prototypes: Tensor, classes: Tensor, support: Tensor, query: Tensor, steps: int, adjoint: bool = False
     ) -> Tensor:
-        """`classes` count from the task's first. `support` is (prototype, draw, feature); `query` has no labels."""
+        """Rectify the prototypes of `classes`, which count from the task's first.
+
+        `support` is (prototype, draw, feature), and `query` has no labels.
+        """
         labels = (classes[:, None] == torch.arange(self.ways, device=classes.device)).float()
         samples = torch.cat([support.flatten(0, 1), query])
         unlabelled = labels.new_full((len(query), self.ways), 1 / self.ways)
@@ -172,7 +175,7 @@ class GradNet(nn.Module):
 
 
 class Solution(nn.Module):
-    """Eq. 6 under one GradNet, with gradients straight through the solver's steps."""
+    """The solution of Eq. 6 under one GradNet, with gradients straight through the solver's steps."""
 
     def __init__(self, gradnet: GradNet, steps: int) -> None:
         super().__init__()
@@ -183,7 +186,7 @@ class Solution(nn.Module):
         return solve(self.gradnet.flow(labels, samples, sample_labels), prototypes, self.steps)
 
     def from_graph(self, *inputs: Tensor) -> Tensor:
-        """The weights go in as arguments, so that one CUDA graph serves every client's GradNet."""
+        """Solve by a CUDA graph. The weights go in as arguments, so that one graph serves every client's GradNet."""
         weights = dict(self.named_parameters())
 
         def with_weights(*tensors: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class HGP(Rebalancing):
         self.backbone.require_blocks(self.settings.prompt_blocks)
 
     def initial_network(self) -> Tensors:
-        """(block, keys and values, row, width). From a scale of 0, as released, a block's rows stay equal for good."""
+        """Draw the prompt, as (block, keys and values, row, width)."""
         settings = self.settings
         prompt = uniform(settings.prompt_blocks, 2, settings.prompt_rows, self.backbone.width)
         return {"prompt": settings.prompt_scale * prompt}

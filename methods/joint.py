@@ -1,6 +1,10 @@
-"""Joint: the ceiling. Clients send their images, and after each task the server trains on all that it has been sent.
+"""Joint: the upper bound. Clients send their images, and after each task the server trains on all of them so far.
 
-So it is neither federated nor incremental. docs/methods-floors.md has the equations, numbered as here.
+So it is neither federated nor incremental. With f an image's feature, m_c class c's mean, m the mean of those, and S
+the covariance within classes, whose mean variance is v, it trains a LoRA by Eq. 7 and scores a class by Eq. 8:
+
+    (7)  L = -log softmax(s cos(f, m_c) for all classes so far)[y]
+    (8)  cos(W (f - m), W (m_c - m)),  where W = (S + shrinkage v I)^(-1/2)
 """
 
 import torch
@@ -37,7 +41,7 @@ class JointSettings(AdaptationSettings):
 
 
 def whitening(residuals: Tensor, shrinkage: float) -> Tensor:
-    """Eq. 8's W, from each feature less its class's mean."""
+    """Compute W of Eq. 8, from each feature less its class's mean."""
     exact = residuals.cpu().double()
     variances, axes = torch.linalg.eigh(exact.T @ exact / len(exact))
     added = (shrinkage * variances.mean()).clamp(min=LEAST_VARIANCE)
@@ -116,7 +120,7 @@ class Joint(Method):
         }
 
     def with_trained_lora(self, state: Tensors, images: Tensor, labels: Tensor, task: Task) -> Tensors:
-        """Eq. 7: one softmax over all classes so far."""
+        """Train the LoRA by one softmax over all classes so far (Eq. 7)."""
         settings, lora = self.settings, trainable(group_of(state, "lora"))
         rate = settings.base_rate if task.is_base else settings.few_shot_rate
         epochs = settings.base_epochs if task.is_base else settings.few_shot_epochs
@@ -134,7 +138,7 @@ class Joint(Method):
         return state | grouped("lora", {name: factor.detach() for name, factor in lora.items()})
 
     def with_classifier(self, state: Tensors, features: Tensor, labels: Tensor) -> Tensors:
-        """Eq. 8, from the features that the trained network gives all images so far."""
+        """Fit Eq. 8 to the features that the trained network gives all images so far."""
         state = self.with_means(state, features, labels)
         known = state["means"][state["counts"] > 0]
         return state | {

@@ -24,7 +24,7 @@ from .shared.replay import POOL, TEACHER, DataFreeReplay, ReplaySettings, distil
 from .shared.synthesis import BETAS, CODE_SIZE, Student, Teacher, adversarial_loss, best_images, cycled
 from .shared.training import Losses, cosine, descend, optimised_values
 
-CLIP_SPREAD = 0.081  # mean squared distance per dimension between the rows of LANDER's CIFAR-100 table
+CLIP_SQUARED_DISTANCE = 0.081  # the mean, per dimension, between the rows of LANDER's CIFAR-100 table
 POSITIONS_PER_NOISY_LAYER = 10
 ADVERSARIAL_DELAY = 3
 NORMALISATION_RATE = 0.01
@@ -51,18 +51,18 @@ class LanderSettings(ReplaySettings):
 
 
 def rescaled(anchors: Tensor) -> Tensor:
-    """To CLIP's spread, which the radius is meant for."""
-    spread = 2 * anchors.var(0).mean()  # equals the mean over all pairs
-    return anchors * (CLIP_SPREAD / spread).sqrt()
+    """Scale the anchors to the mean squared distance between CLIP's, which the radius is meant for."""
+    squared_distance = 2 * anchors.var(0).mean()  # equals the mean over all pairs
+    return anchors * (CLIP_SQUARED_DISTANCE / squared_distance).sqrt()
 
 
 def bounding_loss(projected: Tensor, anchors: Tensor, radius: float) -> Tensor:
-    """B. The hinge acts once, on the batch's mean."""
+    """Compute the bounding loss B. Its hinge acts once, on the batch's mean."""
     return (functional.mse_loss(projected, anchors) - radius).relu()
 
 
 def loss_weights(old_classes: int, seen_classes: int) -> tuple[float, float]:
-    """w_cur and w_pre."""
+    """Return the weights of the current and of the previous tasks' losses, w_cur and w_pre."""
     a, b = math.log2(seen_classes / 2 + 1), math.sqrt(old_classes / seen_classes)
     return 0.2 * (1 + 1 / a) / b, 0.4 * a * b
 
@@ -72,7 +72,7 @@ def projected(model: Tensors, features: Tensor) -> Tensor:
 
 
 class NoisyLayers(nn.Module):
-    """From anchors to the generator's codes. They are its only source of randomness."""
+    """The layers that turn anchors into the generator's codes. They are its only source of randomness."""
 
     def __init__(self, batch_size: int, width: int) -> None:
         super().__init__()

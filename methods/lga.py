@@ -25,7 +25,7 @@ from .shared.prompts import head_logits
 from .shared.training import Losses, descend, optimised_values, set_rate
 
 WEIGHT_RANGE = (0.5, 5.0)
-RATE_CUTS = (0.5, 0.75, 0.9)  # of a task's epochs; each divides the rate by 5
+RATE_CUTS = (0.5, 0.75, 0.9)  # of a task's epochs; each divides the learning rate by 5
 FIRST_RHO = 0.15
 INVERSION = "inversion"  # the proxy's own phases are "inversion 1", "inversion 2", ...
 WAITING = "waiting/gradients"  # those that the proxy has yet to invert
@@ -63,7 +63,7 @@ class LGASettings(HeadStartSettings):
     unscored_share: Annotated[float, Field(ge=0, le=1)]
     """The share of a task's rounds that pass before the proxy begins to score the global model."""
     disjoint_groups: bool
-    """Whether each earlier task's exemplars are weighted as a group of their own. As released, the groups are nested."""
+    """Whether each earlier task's exemplars are weighted as a group of their own. As released, groups are nested."""
     rate_cuts_persist: bool
     """Whether a cut of the learning rate lasts into later rounds. As released, each round undoes it."""
     reset_record_once: bool
@@ -73,7 +73,7 @@ class LGASettings(HeadStartSettings):
 
 
 def sample_weights(logits: Tensor, labels: Tensor, origins: Tensor, task: Task, disjoint: bool = False) -> Tensor:
-    """w_i before clipping. `origins` is each sample's task."""
+    """Compute each sample's weight w_i, before clipping. `origins` gives each sample's task."""
     difficulty = (1 - logits.detach().gather(1, labels[:, None])[:, 0].sigmoid()) ** (task.index / (task.index + 1))
     groups = [origins == task.index] + [origins == k if disjoint else origins <= k for k in range(task.index)]
     weights = torch.zeros_like(difficulty)
@@ -88,7 +88,7 @@ def weighted_bce(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
 
 
 def herding(features: Tensor, count: int) -> Tensor:
-    """Positions that keep the picks' mean nearest to the class mean, on unit features. Picks may repeat."""
+    """Pick the positions that keep the picks' mean nearest to the class mean, on unit features. Picks may repeat."""
     features = functional.normalize(features)
     picks, total = [], torch.zeros_like(features[0])
     for number in range(1, count + 1):
@@ -98,7 +98,7 @@ def herding(features: Tensor, count: int) -> Tensor:
 
 
 def joined_memory(memory: Tensors, added: Tensors, budget: int) -> Tensors:
-    """Both, with each class's list cut to its first floor(budget / classes)."""
+    """Add exemplars to the memory, and cut each class's list to its first floor(budget / classes)."""
     joined = {name: torch.cat([memory[name], added[name]]) if memory else added[name] for name in added}
     same_class = joined["labels"][:, None] == joined["labels"].unique()
     rank = torch.where(same_class, same_class.cumsum(0), 0).sum(1)
@@ -188,7 +188,7 @@ class LGA(GrowingClassifier):
         return Update({}, private, {"entropy": float(entropy), "entropy_signal": float(rose)})
 
     def _pick_exemplars(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
-        """Now, since the task's images are gone afterwards. They join the memory when the client next signals."""
+        """Pick exemplars while the task's images are still there. They join the memory when the client next signals."""
         model = group_of(message, MODEL)
         features, classes = data.map(lambda images: self.backbone.features(model, images)), data.labels.unique()
         stored = len(private["memory/labels"].unique()) if "memory/labels" in private else 0
@@ -207,11 +207,11 @@ class LGA(GrowingClassifier):
         passed = [cut for cut in (share * task.rounds * epochs for share in RATE_CUTS) if cut <= now]
         if not settings.rate_cuts_persist and passed and passed[-1] < phase.round * epochs:
             passed = []
-        # The loss is a mean over classes, so a rate suits only the number of classes that it was chosen for.
+        # The loss is a mean over classes, so a learning rate suits only the number of classes that it was chosen for.
         return settings.rate(phase) * task.stop / (settings.rate_classes or task.stop) / 5 ** len(passed)
 
     def _batches(self, data: LocalData, memory: Tensors) -> Iterator[tuple[Tensor, Tensor]]:
-        """One pass over the round's images, shuffled together with exemplars."""
+        """Yield one pass over the round's images, shuffled together with exemplars."""
         if not memory:
             yield from data.batches(self.settings.batch_size)
             return
@@ -224,7 +224,7 @@ class LGA(GrowingClassifier):
             yield images[positions], labels[positions]
 
     def losses(self, logits: Tensor, labels: Tensor, taught: Tensor | None, has_memory: bool, task: Task) -> Losses:
-        """L_CB, and L_SD if there is a teacher."""
+        """Compute the compensation loss L_CB, and the distillation loss L_SD if there is a teacher."""
         weights = torch.ones(len(labels))
         if has_memory:
             origins = torch.stack([labels >= one.stop for one in self.shape.tasks]).sum(0)
@@ -263,7 +263,7 @@ class LGA(GrowingClassifier):
         return Update(upload, None, logged, optimised_values(optimiser))
 
     def _prototype_gradients(self, model: Tensors, encoder: GradientEncoder, data: LocalData) -> Tensor:
-        """One per class, of its most typical image after a perturbation. No label goes with it."""
+        """Compute the gradient of each class's most typical image, after a perturbation. No label goes with it."""
         features = data.map(lambda images: self.backbone(model, images))
         members = [(data.labels == label).nonzero()[:, 0] for label in data.labels.unique()]
         typical = data.subset(torch.cat([rows[herding(features[rows], 1)] for rows in members]))
@@ -338,7 +338,7 @@ class LGA(GrowingClassifier):
         return grouped("monitor", {"images": torch.cat(images), "labels": torch.cat(labels)})
 
     def score(self, model: Tensors, state: Tensors) -> Tensor:
-        """The head's accuracy on noisy copies of the monitor images' features."""
+        """Measure the head's accuracy on noisy copies of the monitor images' features."""
         views = (
             cnn_view(images, self.shape, BRIGHTNESS)
             for images in state["monitor/images"].split(self.settings.batch_size)

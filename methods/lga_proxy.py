@@ -36,7 +36,7 @@ class GradientEncoder:
         return {name: torch.empty(size).uniform_(-0.5, 0.5) for name, size in sizes.items()}
 
     def gradients(self, images: Tensor, labels: Tensor) -> Tensor:
-        """Of each image's own cross-entropy, flattened, with the last layer's weights at the end.
+        """Compute the gradient of each image's own cross-entropy, flattened, with the last layer's weights at the end.
 
         Every layer is written as a product with columns of inputs. An image's gradient for the layer's weights is
         then the product of those columns with the gradient for the layer's outputs.
@@ -64,12 +64,12 @@ class GradientEncoder:
         return torch.baddbmm(self.weights[f"{name}.bias"][:, None], weight, columns)
 
     def label_of(self, gradient: Tensor) -> Tensor:
-        """Of one gradient, or of each row. Sigmoid features are positive, so only the true class's row is negative."""
+        """Read each gradient's label. Sigmoid features are positive, so only the true class's row is negative."""
         last = self.weights["linear.weight"]
         return gradient[..., -last.numel() :].unflatten(-1, last.shape).sum(-1).argmin(-1)
 
     def reconstruct_all(self, gradients: Tensor, steps: int, kept: int) -> tuple[Tensor, Tensor]:
-        """For each gradient in turn, the last iterates of L-BFGS on its mismatch: uint8 images, and their labels."""
+        """Invert each gradient by L-BFGS, and return the last `kept` iterates as uint8 images, with their labels."""
         labels, size = self.label_of(gradients), (3, self.side, self.side)
         starts = torch.stack([torch.randn(math.prod(size)) for _ in range(len(gradients))])
         optimiser = BatchedLBFGS(starts, INVERSION_RATE, min(HISTORY, 1 + steps * ITERATIONS_PER_STEP))
@@ -95,13 +95,13 @@ def _as_bytes(pixels: Tensor) -> Tensor:
 
 
 def augmented(features: Tensor, labels: Tensor, rho: Tensor) -> Tensor:
-    """(copy, image, feature): noisy copies, whose noise follows the square of each class's variance."""
-    spread = torch.zeros_like(features)
+    """Make noisy copies, as (copy, image, feature). The noise follows the square of each class's variance."""
+    scale = torch.zeros_like(features)
     for label in labels.unique():
-        spread[labels == label] = features[labels == label].var(0, correction=0) ** 2
-    limit = 0.1 * spread.sum(1, keepdim=True)
-    noise = rho * spread * torch.randn(NOISY_COPIES, *features.shape)
+        scale[labels == label] = features[labels == label].var(0, correction=0) ** 2
+    limit = 0.1 * scale.sum(1, keepdim=True)
+    noise = rho * scale * torch.randn(NOISY_COPIES, *features.shape)
     for _ in range(REDRAWS):
-        noise = torch.where(noise.square().sum(2, keepdim=True) > limit, rho * spread * torch.randn_like(noise), noise)
+        noise = torch.where(noise.square().sum(2, keepdim=True) > limit, rho * scale * torch.randn_like(noise), noise)
     # Redrawing need not end, so what is still too long is shortened.
     return features + noise * (limit / noise.square().sum(2, keepdim=True).clamp(min=1e-30)).sqrt().clamp(max=1)

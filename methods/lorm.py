@@ -48,12 +48,12 @@ class LoRMSettings(TrainingSettings):
 
 
 def trained_factor(phase: Phase) -> str:
-    """B is "up" and A is "down". B comes first, since A has no gradient while B is zero."""
+    """Name the round's factor. B, or "up", comes first, since A, or "down", has no gradient while B is zero."""
     return "up" if phase.round % 2 == 0 else "down"
 
 
 def factors_of(tensors: Tensors) -> Tensors:
-    """By layer, "down/LAYER" has the shape (block, rank, inputs), and "up/LAYER" has (block, outputs, rank)."""
+    """Select the factors. "down/LAYER" is (block, rank, inputs), and "up/LAYER" is (block, outputs, rank)."""
     return {name: tensor for name, tensor in tensors.items() if name.startswith(("down/", "up/"))}
 
 
@@ -63,7 +63,7 @@ def final_factors(state: Tensors) -> Tensors:
 
 
 def with_lora(vit: PromptedViT, factors: Tensors, energies: Tensors | None = None) -> Variant:
-    """Every linear layer gains B A x. With `energies`, each pass adds the squares of the layers' inputs to them."""
+    """Add B A x to every linear layer. With `energies`, each pass adds the squares of the layers' inputs to them."""
 
     def change(block: int, layer: str, x: Tensor) -> Tensor:
         if energies is not None:
@@ -79,30 +79,30 @@ def exact(tensor: Tensor) -> Tensor:
 
 
 def regression_mean(start: Tensor, values: Tensor, grams: Tensor) -> Tensor:
-    """(sum_k V_k G_k) S^+, for clients along the first axis. In directions that no input has, `start` stays."""
+    """Compute (sum_k V_k G_k) S^+ over the first axis. In directions that no input has, `start` stays."""
     change = ((exact(values) - exact(start)) @ grams).sum(0) @ torch.linalg.pinv(grams.sum(0), hermitian=True)
     return start + change.float().to(start.device)
 
 
 def merged_up(start: Tensor, ups: Tensor, down: Tensor, energies: Tensor) -> Tensor:
-    """Eq. 1. B's inputs are A x, whose Gram matrix is A G_k A^T."""
+    """Merge the clients' B by Eq. 1. B's inputs are A x, whose Gram matrix is A G_k A^T."""
     return regression_mean(start, ups, (exact(down) * exact(energies).unsqueeze(-2)) @ exact(down).mT)
 
 
 def merged_down(start: Tensor, downs: Tensor, energies: Tensor) -> Tensor:
-    """Eq. 2. With diagonal G_k, each column is a mean that the clients' energies weight."""
+    """Merge the clients' A by Eq. 2. With diagonal G_k, each column is a mean that their energies weight."""
     shares = energies / energies.sum(0).clamp(min=1e-30)
     return start + ((downs - start) * shares.unsqueeze(-2)).sum(0)
 
 
 def damped_gram(triangle: Tensor, size: int, share: float) -> Tensor:
-    """g G + (1 - g) diag(G), from G's upper triangle."""
+    """Compute g G + (1 - g) diag(G), from G's upper triangle."""
     gram = exact(triangle).new_zeros(size, size).masked_scatter(upper(size), exact(triangle))
     return gram.diag().diag() + share * (gram.triu(1) + gram.triu(1).T)
 
 
 def with_task(merged: Tensors, factors: Tensors, energies: Tensors) -> Tensors:
-    """Eq. 3, one task at a time. The sum stays in factors, whose rank grows by one task's, so no dense dW is kept."""
+    """Add one task to Eq. 3. The sum stays in factors, whose rank grows by one task's, so no dense dW is kept."""
     if not merged:
         return factors | grouped("energy", energies)
     result = {}

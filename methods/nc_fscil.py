@@ -79,7 +79,7 @@ class NCFSCILSettings(Section):
 
 
 def equiangular_frame(classes: int, width: int) -> Tensor:
-    """The simplex ETF, E = sqrt(K / (K - 1)) U (I - 1 1^T / K), with class c's vector in row c."""
+    """Draw the simplex ETF, E = sqrt(K / (K - 1)) U (I - 1 1^T / K), with class c's vector in row c."""
     orthonormal = torch.linalg.qr(torch.rand(width, classes, device="cpu")).Q.T
     return math.sqrt(classes / max(classes - 1, 1)) * (orthonormal - orthonormal.mean(0))
 
@@ -93,7 +93,7 @@ def new_projector(width: int, output_width: int) -> Tensors:
 
 
 def projected(projector: Tensors, features: Tensor) -> Tensor:
-    """g(f) = W3 h2 + Ws f, where each h = LReLU(LN(Linear)) of the layer before."""
+    """Compute g(f) = W3 h2 + Ws f, where each h = LReLU(LN(Linear)) of the layer before."""
     hidden = features
     for layer in ("first", "second"):
         scale, shift = projector[f"{layer}.scale"], projector[f"{layer}.shift"]
@@ -103,13 +103,13 @@ def projected(projector: Tensors, features: Tensor) -> Tensor:
 
 
 def balancing_weights(labels: Tensor) -> Tensor:
-    """B / (V n_y), for a batch of B samples and V classes, in which n_y samples have the class y."""
+    """Compute B / (V n_y), for a batch of B samples and V classes, in which n_y samples have the class y."""
     shares = 1 / (labels[:, None] == labels).sum(1)
     return shares / shares.mean()
 
 
 def dot_regression(outputs: Tensor, labels: Tensor, frame: Tensor, balanced: bool = False) -> Tensor:
-    """The dot-regression loss, 10 mean((z . e_y - 1)^2 / 2), where z is the output at unit length."""
+    """Compute the dot-regression loss, 10 mean((z . e_y - 1)^2 / 2), where z is the output at unit length."""
     errors = ((functional.normalize(outputs) * frame[labels]).sum(1) - 1).square() / 2
     if balanced:
         errors = errors * balancing_weights(labels)
@@ -121,14 +121,14 @@ def happens(chance: float) -> bool:
 
 
 def mixup(images: Tensor, others: Tensor) -> tuple[Tensor, float]:
-    """Blends of the two, and the first one's share in them."""
+    """Blend the images with the others, and also return their share in the blends."""
     alpha = torch.tensor(MIXUP_ALPHA, device="cpu")
     share = float(torch.distributions.Beta(alpha, alpha).sample())
     return share * images + (1 - share) * others, share
 
 
 def cutmix(images: Tensor, others: Tensor) -> tuple[Tensor, float]:
-    """The images with one square taken from the others, and the share that is left of them."""
+    """Replace one square of the images by the others', and also return the share that is left of them."""
     side = images.shape[-1]
     area, row, column = torch.rand(3, device="cpu").tolist()  # Beta(1, 1) is uniform
     reach = int(side * math.sqrt(area)) // 2
@@ -244,7 +244,7 @@ class NCFSCIL(Method):
         return Update(upload, None, logged, optimised_values(optimiser))
 
     def replayed_classes(self, counts: Tensor, held: Tensor, task: Task) -> Tensor:
-        """A class for each mean that a pass replays. Means also stand in for the task's classes that a client lacks."""
+        """List the class of each mean that a pass replays, among them the task's classes that the client lacks."""
         known = counts.nonzero()[:, 0]
         replayed = known[~torch.isin(known, held)]
         if not self.settings.repeat_novel_means:
@@ -252,7 +252,7 @@ class NCFSCIL(Method):
         return replayed.repeat_interleave(torch.where(replayed < self.shape.tasks[0].stop, 1, task.index))
 
     def _feature_batches(self, message: Tensors, sample: LocalData, task: Task) -> Iterator[tuple[Tensor, Tensor]]:
-        """Without end. Each batch is a random part of the shots and the replayed means."""
+        """Yield batches without end. Each is a random part of the shots and the replayed means."""
         settings, own_labels = self.settings, sample.labels.cpu()
         replayed = self.replayed_classes(message[f"{MEMORY}/counts"].cpu(), own_labels, task)
         replayed = to_device(replayed, sample.labels.device)
@@ -277,7 +277,7 @@ class NCFSCIL(Method):
         return state | {"means": means, "counts": counts}
 
     def _fitted_start(self, state: Tensors, messages: list[Tensors], task: Task) -> Tensors:
-        """The shortcut takes a class's mean to its vector when the class is first reported."""
+        """Fit the shortcut so that it takes a class's mean to its vector, when the class is first reported."""
         if not any(messages):
             return state
         after, shortcut = with_reported_means(state, messages, task), f"{PROJECTOR}/shortcut.weight"

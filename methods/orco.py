@@ -90,12 +90,12 @@ class OrCoSettings(Section):
 
 
 def crowding(vectors: Tensor) -> Tensor:
-    """O(V) = mean_i log sum_j exp(cos(v_i, v_j)), where j = i counts too."""
+    """Compute O(V) = mean_i log sum_j exp(cos(v_i, v_j)), where j = i counts too."""
     return cosines(vectors, vectors).logsumexp(1).mean()
 
 
 def spread_targets(count: int, width: int, steps: int) -> Tensor:
-    """Unit vectors that descend on O at the rate 1. As in the release, each step follows the sum of all gradients."""
+    """Move unit vectors apart by descending on O. As in the release, each step follows the sum of all gradients."""
     targets = functional.normalize(torch.randn(count, width))
     summed = torch.zeros_like(targets)
     for _ in range(steps):
@@ -107,7 +107,7 @@ def spread_targets(count: int, width: int, steps: int) -> Tensor:
 
 
 def with_matches(targets: Tensor, taken: list[int], classes: list[int], means: Tensor) -> Tensor:
-    """The targets, reordered so that these classes own the free ones that give the largest total cosine."""
+    """Reorder the targets, so that these classes own the free ones that give the largest total cosine."""
     free = [row for row in range(len(targets)) if row not in taken]
     _, columns = linear_sum_assignment(cosines(means, targets).cpu().numpy()[:, free], maximize=True)
     source = {row: row for row in taken} | {label: free[column] for label, column in zip(classes, columns, strict=True)}
@@ -116,7 +116,7 @@ def with_matches(targets: Tensor, taken: list[int], classes: list[int], means: T
 
 
 def contrastive_loss(units: Tensor, labels: Tensor, temperature: float) -> Tensor:
-    """SupCon: mean_i of -mean_p log(exp(z_i . z_p / T) / sum_{a != i} exp(z_i . z_a / T)), p of i's class."""
+    """Compute SupCon: mean_i of -mean_p log(exp(z_i . z_p / T) / sum_{a != i} exp(z_i . z_a / T)), p of i's class."""
     is_self = torch.eye(len(units), dtype=torch.bool)
     logits = units @ units.T / temperature
     log_shares = logits - logits.masked_fill(is_self, -math.inf).logsumexp(1, keepdim=True)
@@ -125,14 +125,14 @@ def contrastive_loss(units: Tensor, labels: Tensor, temperature: float) -> Tenso
 
 
 def pretraining_losses(units: Tensor, labels: Tensor) -> Losses:
-    """0.9 SupCon + 0.1 SimCLR. SimCLR is SupCon with a class for each image."""
+    """Compute 0.9 SupCon + 0.1 SimCLR. SimCLR is SupCon with a class for each image."""
     supervised = contrastive_loss(units, labels.repeat(2), PRETRAINING_TEMPERATURE)
     by_image = contrastive_loss(units, torch.arange(len(labels)).repeat(2), PRETRAINING_TEMPERATURE)
     return {"supcon": (1 - SIMCLR_SHARE) * supervised, "simclr": SIMCLR_SHARE * by_image}
 
 
 def perturbed_targets(targets: Tensor, first: int, count: int, size: float) -> tuple[Tensor, Tensor]:
-    """Two views N(t + eps u) of `count` targets, drawn evenly from row `first` on, and each view's row as its label."""
+    """Draw `count` targets evenly from row `first` on, and return two views N(t + eps u) of each, with their rows."""
     choices = len(targets) - first
     if not choices:
         return targets[:0], torch.zeros(0, dtype=torch.int64)
@@ -141,13 +141,13 @@ def perturbed_targets(targets: Tensor, first: int, count: int, size: float) -> t
 
 
 def orthogonality_loss(units: Tensor, labels: Tensor, targets: Tensor, first: int) -> Tensor:
-    """O of the targets, where each class from `first` on that is in the batch has its mean in its target's place."""
+    """Compute O of the targets, with the mean of each batch class from `first` on in its target's place."""
     members = (labels == torch.arange(len(targets))[:, None]) & (labels >= first)
     return crowding(torch.where(members.any(1, keepdim=True), members.float() @ units, targets))
 
 
 def mean_where(values: Tensor, chosen: Tensor) -> Tensor:
-    """0 if nothing is chosen."""
+    """Average the chosen values, or return 0 if none is chosen."""
     return torch.where(chosen, values, 0).sum() / chosen.sum().clamp(min=1)
 
 
@@ -185,7 +185,7 @@ class OrCo(Method):
         return [*notes, START_NOTE] if self.settings.start_from_means else notes
 
     def pretraining_rounds(self, task: Task) -> int:
-        """The base task's first rounds are the paper's phase 1, and the others phase 2. Later tasks are phase 3."""
+        """Count the rounds of the paper's phase 1. The base task's others are phase 2, and later tasks phase 3."""
         return int(self.settings.pretraining_share * task.rounds) if task.is_base else 0
 
     def trains_backbone(self, phase: Phase) -> bool:
@@ -215,7 +215,7 @@ class OrCo(Method):
         return network | {TARGETS: state[TARGETS]}
 
     def hidden_features(self, known: Tensors, images: Tensor) -> Tensor:
-        """The last layer is linear, so the class means of these give the server those of the projector's output."""
+        """Compute the projector's hidden layer. The last layer is linear, so its class means follow from these."""
         return hidden_layer(group_of(known, PROJECTOR), self.backbone.features(group_of(known, BODY), images))
 
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
@@ -241,7 +241,7 @@ class OrCo(Method):
         return {name: torch.cat([private[name], new]) for name, new in kept.items()} if private else kept
 
     def losses(self, units: Tensor, labels: Tensor, targets: Tensor, task: Task) -> Losses:
-        """L_PSCL, L_CE and L_orth. `units` holds the first views of the images, and then the second."""
+        """Compute L_PSCL, L_CE and L_orth. `units` holds the first views of the images, and then the second."""
         settings, first_novel, both = self.settings, self.shape.tasks[0].stop, labels.repeat(2)
         views, rows = perturbed_targets(targets, first_novel, len(labels), settings.perturbation)
         entropies = functional.cross_entropy(units @ targets[: task.stop].T, both, reduction="none")
@@ -286,7 +286,7 @@ class OrCo(Method):
         return Update(upload, None, logged, optimised_values(optimiser))
 
     def _optimiser(self, learned: Tensors, phase: Phase) -> torch.optim.Optimizer:
-        """It has no rate yet, since `paced` sets one for each step."""
+        """Make the round's optimiser. It has no learning rate yet, since `paced` sets one for each step."""
         settings, is_pretraining = self.settings, phase.round < self.pretraining_rounds(phase.task)
         decay = settings.base_weight_decay if phase.task.is_base else settings.few_shot_weight_decay
         groups: dict[tuple[float, float], list[Tensor]] = {}
@@ -302,7 +302,7 @@ class OrCo(Method):
         return torch.optim.SGD(listed, momentum=MOMENTUM, dampening=DAMPENING, fused=True)
 
     def _rates(self, steps: int, phase: Phase) -> list[float]:
-        """For this round's steps. Each of the paper's phases has a schedule of its own."""
+        """List the learning rates of this round's steps. Each of the paper's phases has a schedule of its own."""
         settings, first = self.settings, self.pretraining_rounds(phase.task)
         if phase.round < first:
             peak, index, rounds, warm_up = settings.pretraining_rate, phase.round, first, PRETRAINING_WARM_UP
@@ -314,7 +314,7 @@ class OrCo(Method):
         return part_of_round(cosine_rates(peak, rounds * steps, round(warm_up * rounds * steps)), index, rounds)
 
     def _batch_positions(self, sample: LocalData, private: Tensors, phase: Phase) -> list[Tensor]:
-        """Of all epochs, as positions in the sample, which the exemplars follow."""
+        """List the batches of all epochs, as positions in the sample, which the exemplars follow."""
         settings, labels = self.settings, sample.labels.cpu()
         if phase.task.is_base:
             is_pretraining = phase.round < self.pretraining_rounds(phase.task)
@@ -342,7 +342,7 @@ class OrCo(Method):
     def _fixed_views(
         self, body: Tensors, sample: LocalData, private: Tensors, positions: list[Tensor]
     ) -> Iterator[Batch]:
-        """An image and its mirror image. They recur, so the frozen CNN sees each only once in a run."""
+        """Use an image and its mirror image as the two views. They recur, so the frozen CNN sees each only once."""
 
         def both_features(images: Tensor) -> Tensor:
             second = images.flip(-1) if self.shape.mirror and self.shape.augment == "flip" else images
@@ -369,7 +369,7 @@ class OrCo(Method):
         return self._fitted_start(after, is_taken) if phase.task.is_base and self.settings.start_from_means else after
 
     def _fitted_start(self, state: Tensors, was_taken: Tensor) -> Tensors:
-        """The last layer takes a base class's mean to its target when the class is matched."""
+        """Fit the last layer so that it takes a base class's mean to its target, when the class is matched."""
         last = {name: state[f"{PROJECTOR}/{name}"] for name in ("last.weight", "last.bias")}
         if not was_taken.any():  # until now it knew of no target, so what it adds would be noise
             last = {name: torch.zeros_like(tensor) for name, tensor in last.items()}

@@ -46,15 +46,15 @@ def distances(features: Tensor, prototypes: Tensor) -> Tensor:
 
 
 def orthogonality_loss(earlier: Tensor, current: Tensor) -> Tensor:
-    """L_ort, for A of shape (task, query/value, rank, width) and (query/value, rank, width)."""
+    """Compute L_ort, for A of shape (task, query/value, rank, width) and (query/value, rank, width)."""
     return (earlier @ current.mT).abs().sum()
 
 
 def client_weights(prototypes: Tensor, means: Tensor) -> Tensor:
-    """One class's weights for each client's prototype, from its distances to the holders' mean features."""
+    """Weight each client's prototype of one class by its nearness to the holders' mean features."""
     closeness = 1 / (prototypes[:, None] - means).norm(dim=2).sum(1).clamp(min=1e-12)
-    spread = (closeness.max() - closeness.min()).clamp(min=1e-30)  # equal distances give equal weights
-    return ((closeness - closeness.min()) / spread / REWEIGHTING_TEMPERATURE).softmax(0)
+    extent = (closeness.max() - closeness.min()).clamp(min=1e-30)  # equal distances give equal weights
+    return ((closeness - closeness.min()) / extent / REWEIGHTING_TEMPERATURE).softmax(0)
 
 
 class PILoRA(Method):
@@ -103,12 +103,12 @@ class PILoRA(Method):
             view = images if self.shape.augment == "none" else brightened(flipped(images, self.shape), BRIGHTNESS)
             features = self.backbone(view, Slots(lora={BLOCK: (down, up)}))
             passes.append((features.detach(), labels))
-            apart = distances(
+            to_prototypes = distances(
                 features, torch.cat([message["frozen/earlier"], learned["prototypes"], message["frozen/later"]])
             )
             return {
-                "cross_entropy": functional.cross_entropy(-apart, labels),
-                "compactness": settings.compactness_weight * apart.gather(1, labels[:, None]).mean(),
+                "cross_entropy": functional.cross_entropy(-to_prototypes, labels),
+                "compactness": settings.compactness_weight * to_prototypes.gather(1, labels[:, None]).mean(),
                 "orthogonality": settings.orthogonality_weight
                 * orthogonality_loss(message["frozen/down"], learned["down"]),
                 "sparsity": settings.sparsity_weight * learned["down"].abs().sum(),

@@ -65,25 +65,28 @@ class PriViLegeSettings(Section):
 
 
 def divergence(wanted: Tensor, logits: Tensor) -> Tensor:
-    """KL(softmax(wanted) || softmax(logits)), as a mean over the batch."""
+    """Compute KL(softmax(wanted) || softmax(logits)), as a mean over the batch."""
     return functional.kl_div(logits.log_softmax(1), wanted.log_softmax(1), reduction="batchmean", log_target=True)
 
 
 def entropy_divergence_loss(class_logits: Tensor, vision_logits: Tensor, labels: Tensor) -> Tensor:
-    """L_ED = log(1 + (CE_cls + CE_vis) / KL(q_cls || q_vis)), where q has the true class's logit set to 0."""
+    """Compute L_ED = log(1 + (CE_cls + CE_vis) / KL(q_cls || q_vis)), where q has the true class's logit set to 0."""
     entropy = functional.cross_entropy(class_logits, labels) + functional.cross_entropy(vision_logits, labels)
     apart = divergence(class_logits.scatter(1, labels[:, None], 0.0), vision_logits.scatter(1, labels[:, None], 0.0))
     return (entropy / apart.clamp(min=LEAST_DIVERGENCE)).log1p()
 
 
 def distillation_loss(language: Tensor, texts: Tensor, language_logits: Tensor, labels: Tensor) -> Tensor:
-    """L_SKD = KL(softmax(b_y / 2) || softmax(f_lang / 2)) + 0.2 CE(P f_lang, y). The softmaxes are over coordinates."""
+    """Compute L_SKD = KL(softmax(b_y / 2) || softmax(f_lang / 2)) + 0.2 CE(P f_lang, y), with softmaxes over width."""
     apart = divergence(texts[labels] / DISTILLATION_TEMPERATURE, language / DISTILLATION_TEMPERATURE)
     return apart + LANGUAGE_ENTROPY_WEIGHT * functional.cross_entropy(language_logits, labels)
 
 
 def modulated_prefixes(prefixes: Tensor, maps: Tensors, attended: Tensor, widened: Tensor) -> Tensor:
-    """p_K m_K and p_V m_V, as (image, 2, width). The maps sum each head's output, and the MLP's, over the tokens."""
+    """Compute p_K m_K and p_V m_V, as (image, 2, width).
+
+    The maps sum each head's output, and the MLP's, over the tokens.
+    """
     by_head = attended.unflatten(2, (len(maps["heads.weight"]), -1))
     key_factor = torch.einsum("ithc,ht->ihc", by_head, maps["heads.weight"]) + maps["heads.bias"][:, None]
     value_factor = maps["mlp.weight"] @ widened + maps["mlp.bias"]
@@ -111,10 +114,13 @@ class ModulatedBlock(nn.Module):
 
 
 def pooled_outputs(encoder: str, texts: list[str]) -> Tensor:
-    """BERT's pooled output for each text, on the CPU."""
+    """Compute BERT's pooled output for each text, on the CPU."""
     model, tokenizer = load_encoder(encoder, "method.text_encoder")
     if getattr(model, "pooler", None) is None:
-        raise UserError(f"{encoder} has no pooled output. Set method.text_encoder to a BERT, such as {PAPERS_ENCODER}.")
+        raise UserError(
+            f"{encoder} has no trained pooler, whose output PriViLege needs; a masked language model is saved "
+            f"without one. Set method.text_encoder to a BERT that has one, such as {PAPERS_ENCODER}."
+        )
     with torch.device("cpu"), torch.no_grad():
         batches = [texts[start : start + BATCH] for start in range(0, len(texts), BATCH)]
         tokens = [tokenizer(batch, padding=True, truncation=True, return_tensors="pt") for batch in batches]
@@ -156,7 +162,7 @@ class PriViLege(Method):
         )
 
     def _texts(self) -> Tensors:
-        """b_c for each class. Where the encoder has another width than the ViT, a fixed random map takes it there."""
+        """Embed each class's name as b_c. A fixed random map takes an encoder of another width to the ViT's."""
         width, encoder = self.backbone.width, self.settings.text_encoder
         if encoder == "random":
             embeddings = uniform(self.shape.class_count, width)
@@ -178,7 +184,7 @@ class PriViLege(Method):
         return notes
 
     def _embedded(self, images: Tensor, tokens: Tensor | None) -> Tensor:
-        """The first block's input. The two tokens follow the class token, and have its position."""
+        """Compute the first block's input. The two tokens follow the class token, and have its position."""
         model = self.backbone.model
         pixels = self.backbone.preprocess(images).to(model.cls_token.dtype)
         x = model.norm_pre(model._pos_embed(model.patch_embed(pixels)))
@@ -189,7 +195,7 @@ class PriViLege(Method):
         return torch.cat([x[:, :1], tokens.to(x.dtype).expand(len(x), -1, -1), x[:, 1:]], 1)
 
     def outputs(self, known: Tensors, images: Tensor, prompted: bool = True) -> Tensor:
-        """f_cls, f_vis and f_lang as (image, 3, width). Without prompts, f_cls alone."""
+        """Compute f_cls, f_vis and f_lang as (image, 3, width), or without prompts f_cls alone."""
         model, maps = self.backbone.model, group_of(known, PREFIXES)
         x = self._embedded(images, known[TOKENS] if prompted else None)
         wanted = slice(3 if prompted else 1)
@@ -204,7 +210,7 @@ class PriViLege(Method):
         return model.norm(x[:, wanted].float())
 
     def plain_features(self, known: Tensors, images: Tensor) -> Tensor:
-        """The class token's output with no prompt: of the tuned blocks, or of the pretrained ViT if none were sent."""
+        """Compute the class token with no prompt, under the tuned blocks, or the pretrained ones if none were sent."""
         if not group_of(known, BLOCKS):
             return self.backbone.features(images)
         return self.outputs(known, images, prompted=False)[:, 0]
@@ -302,7 +308,7 @@ class PriViLege(Method):
         return state | {HEAD: torch.where(is_new[:, None], means, state[HEAD] + (means - earlier))}
 
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
-        """W (f_cls + f_vis) / 2: a dot product, and no cosine."""
+        """Score by W (f_cls + f_vis) / 2, which is a dot product and no cosine."""
         return self.outputs(state, images)[:, :2].mean(1) @ state[HEAD][: latest.stop].T
 
     def for_release(self, state: Tensors) -> Tensors:

@@ -64,7 +64,7 @@ class STSASettings(Section):
 
 
 def adapted(vit: PromptedViT, weights: Tensors, dropout: float = 0.0) -> Variant:
-    """Each block gains 0.1 Up(Dropout(ReLU(Down x))) beside its MLP."""
+    """Add 0.1 Up(Dropout(ReLU(Down x))) beside each block's MLP."""
     adapter = group_of(weights, "adapter")
 
     def branch(block: int, x: Tensor) -> Tensor:
@@ -82,19 +82,19 @@ def class_sums(features: Tensor, labels: Tensor) -> Tensors:
 
 
 def group_sums(features: Tensor, labels: Tensor, groups: int) -> Tensors:
-    """STSA-E's upload: the images are split at random, and each group has a row for each of its classes."""
+    """Make STSA-E's upload. The images are split at random, and each group has a row for each of its classes."""
     members = torch.randperm(len(labels)).tensor_split(groups)
     parts = [class_sums(features[chosen], labels[chosen]) for chosen in members if len(chosen)]
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 def estimated_gram(sums: Tensor, counts: Tensor, groups: int) -> Tensor:
-    """STSA-E's estimate of one class's share of G, from its sums s_j and counts n_j in J groups. With N images,
+    """Estimate one class's share of G from its sums s_j and counts n_j in J groups. With N images, STSA-E takes
 
     (4)  a sum_j s_j s_j^T / n_j - b s s^T,  where a = (N - 1) / (J - 1) and b = (N - J) / ((J - 1) N)
     """
     images, total = int(counts.sum()), sums.sum(0)
-    if groups == 1:  # one sum shows no spread
+    if groups == 1:  # one sum shows no variance
         return total.outer(total) / images
     a = (images - 1) / (groups - 1)
     b = max(0, images - groups) / ((groups - 1) * images)
@@ -102,7 +102,7 @@ def estimated_gram(sums: Tensor, counts: Tensor, groups: int) -> Tensor:
 
 
 def ridge_weights(gram: Tensor, sums: Tensor, ridge: float) -> Tensor:
-    """Eq. 3, as a row for each class."""
+    """Solve Eq. 3, with a row for each class."""
     return torch.linalg.solve(gram + ridge * torch.eye(len(gram), device=gram.device), sums.T).T
 
 
@@ -137,13 +137,13 @@ class STSA(ClassStatistics):
         }
 
     def projection(self, seed: Tensor) -> Tensor:
-        """R. Clients draw it from the server's seed, so it need not travel."""
+        """Draw the random matrix R. Clients draw it from the server's seed, so it need not travel."""
         generator = torch.Generator("cpu").manual_seed(int(seed))
         size = (self.backbone.width, self.settings.random_features)
         return torch.randn(size, generator=generator, device="cpu").to(seed.device)
 
     def random_features(self, weights: Tensors, projection: Tensor, images: Tensor) -> Tensor:
-        """Eq. 1."""
+        """Compute h of Eq. 1."""
         vit = adapted(self.backbone, weights) if self.settings.adapt else self.backbone
         return (vit.features(images) @ projection).relu()
 
@@ -214,7 +214,7 @@ class STSA(ClassStatistics):
         return self.with_reports(state, reports) if reports else state
 
     def with_reports(self, state: Tensors, reports: list[Tensors]) -> Tensors:
-        """Eq. 2: sums add up over clients and tasks alike."""
+        """Add the reports to the sums of Eq. 2, which add up over clients and tasks alike."""
         classes, sums, counts = (
             torch.cat([report[name] for report in reports]).cpu() for name in ("classes", "sums", "counts")
         )
@@ -232,7 +232,7 @@ class STSA(ClassStatistics):
         }
 
     def estimate(self, classes: Tensor, sums: Tensor, counts: Tensor, clients: int) -> Tensor:
-        """The upper triangle of Eq. 4, summed over the classes."""
+        """Compute the upper triangle of Eq. 4, summed over the classes."""
         size = self.settings.random_features
         gram = sums.new_zeros(size, size)
         for label in classes[counts > 0].unique():  # images that are withdrawn have negative counts, and stay in G

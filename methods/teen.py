@@ -22,7 +22,7 @@ class TeenSettings(Section):
 
 
 def calibrated(novel: Tensor, base: Tensor, settings: TeenSettings) -> Tensor:
-    """w_n = (1 - s) N(p_n) + s N(sum_b a_nb N(w_b)), with a_n = softmax(tau cos(p_n, w))."""
+    """Compute w_n = (1 - s) N(p_n) + s N(sum_b a_nb N(w_b)), with a_n = softmax(tau cos(p_n, w))."""
     shares = (settings.temperature * cosines(novel, base)).softmax(1)
     pull = functional.normalize(shares @ functional.normalize(base))
     return (1 - settings.shift) * functional.normalize(novel) + settings.shift * pull

@@ -118,7 +118,7 @@ def merge_prototypes(state: Tensors, messages: list[Tensors]) -> Tensors:
 
 
 class PaperUOPP(Method):
-    """This is the paper's Algorithm 1, with its ablations."""
+    """The paper's Algorithm 1, with its ablations."""
 
     settings: PaperSettings
     backbone: PromptedViT
@@ -413,10 +413,10 @@ class PaperUOPP(Method):
 
 
 class UOPPSettings(ReleaseSettings, PaperSettings):
-    """These are the paper's settings, and then the release's switches."""
+    """The paper's settings, and then the release's switches."""
 
 
 class UOPP(ReleaseSwitches, PaperUOPP):
-    """This is the method that runs. While every switch is off, as by default, it trains exactly as `PaperUOPP` does."""
+    """The method that runs. While every switch is off, as by default, it trains exactly as `PaperUOPP` does."""
 
     Settings = UOPPSettings

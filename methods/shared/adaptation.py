@@ -25,6 +25,8 @@ ADAPTATION_UPLOAD = Upload(
 
 
 class AdaptationSettings(Section):
+    """The settings of a LoRA that is trained against fixed class means."""
+
     base_rate: Positive
     """The LoRA's learning rate in the base task."""
     base_epochs: Rounds
@@ -40,7 +42,7 @@ class AdaptationSettings(Section):
 
 
 class RoundSettings(Section):
-    """For a long base task on many images. Both are off by default."""
+    """Two further settings, for a long base task on many images. Both are off by default."""
 
     # Not named decay_over_rounds, which the demo profile switches on for every method that has it.
     anneal_rate: bool = False
@@ -50,13 +52,13 @@ class RoundSettings(Section):
 
 
 def first_of_each_class(labels: Tensor, most: int) -> Tensor:
-    """A mask that keeps the first `most` images of each class."""
+    """Return a mask that keeps the first `most` images of each class."""
     members = labels == labels.unique()[:, None]
     return (members & (members.cumsum(1) <= most)).any(0)
 
 
 def anchor_loss(features: Tensor, labels: Tensor, anchors: Tensor, counts: Tensor, scale: float) -> Tensor:
-    """Eq. 6. The anchors never move, so clients with different classes all pull towards one layout."""
+    """Compute Eq. 6. The anchors never move, so clients with different classes all pull towards one layout."""
     return functional.cross_entropy((scale * cosines(features, anchors)).masked_fill(counts == 0, -math.inf), labels)
 
 
@@ -78,7 +80,7 @@ class Adaptation:
 
     @property
     def rounds(self) -> RoundSettings:
-        """A method need not offer these settings, and then has their defaults."""
+        """Return the round settings, or their defaults if the method does not offer them."""
         return self.settings if isinstance(self.settings, RoundSettings) else RoundSettings()
 
     def initial_state(self) -> Tensors:
@@ -92,7 +94,7 @@ class Adaptation:
         }
 
     def embed(self, known: Tensors, unit_features: Callable[[Slots], Tensor]) -> Tensor:
-        """The adapted feature, alone or joined with the frozen one."""
+        """Compute the adapted feature, alone or joined with the frozen one."""
         adapted = unit_features(lora_slots(group_of(known, "lora")))
         return functional.normalize(adapted + unit_features(EMPTY)) if self.settings.join_frozen else adapted
 

@@ -26,7 +26,7 @@ def flipped(images: Tensor, shape: Shape) -> Tensor:
 
 
 def crop_extents(count: int, least_area: float, redraw: bool) -> Tensor:
-    """(image, width and height), as shares of the side. A crop that does not fit is cut down, or drawn again."""
+    """Draw each crop's width and height, as shares of the side. One that does not fit is cut down, or drawn again."""
     attempts = CROP_ATTEMPTS if redraw else 1
     area = torch.empty(count, attempts).uniform_(least_area, 1)
     aspect = torch.empty(count, attempts).uniform_(math.log(3 / 4), math.log(4 / 3)).exp()
@@ -46,7 +46,7 @@ def resized_crop(images: Tensor, side: int, least_area: float = 0.05, redraw: bo
 
 
 def vit_view(images: Tensor, shape: Shape, side: int) -> Tensor:
-    """The training view that the `augment` setting asks for."""
+    """Make the training view that the `augment` setting asks for."""
     if shape.augment == "none":
         return images
     images = flipped(images, shape)
@@ -54,7 +54,7 @@ def vit_view(images: Tensor, shape: Shape, side: int) -> Tensor:
 
 
 def cnn_view(images: Tensor, shape: Shape, brightness: float = 0.0) -> Tensor:
-    """A crop after padding by an eighth (4 of CIFAR's 32 pixels), a flip and a change of brightness. Differentiable."""
+    """Pad by an eighth (4 of CIFAR's 32 pixels), crop, flip and change the brightness. Gradients pass through."""
     images = unit_range(images)
     side = images.shape[-1]
     margin = side // 8

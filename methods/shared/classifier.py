@@ -27,7 +27,7 @@ BRIGHTNESS = 63 / 255
 
 
 def working_copy(weights: Tensors) -> Tensors:
-    """A copy to train. BatchNorm's statistics are copied too, since training changes them."""
+    """Make a copy to train. BatchNorm's statistics are copied too, since training changes them."""
     return {
         name: tensor.detach().clone().requires_grad_(not FunctionalCNN.is_statistic(name))
         for name, tensor in weights.items()
@@ -42,7 +42,7 @@ def sgd(
     cnn: FunctionalCNN | None = None,
     nesterov: bool = False,
 ) -> torch.optim.SGD:
-    """With `cnn`, its own weights learn at its ratio of the rate."""
+    """Make an SGD optimiser. With `cnn`, that network's own weights learn at its ratio of the learning rate."""
     by_ratio: dict[float, list[Tensor]] = {}
     for name, tensor in weights.items():
         if tensor.requires_grad:
@@ -53,6 +53,8 @@ def sgd(
 
 
 class GrowingClassifier(Method):
+    """A base class for a CNN whose linear head gains rows with each task. The state's group MODEL holds both."""
+
     backbone: FunctionalCNN
     settings: HeadStartSettings
     start_bias = 0.0  # of rows that start from class means
@@ -94,11 +96,11 @@ class GrowingClassifier(Method):
         return Upload(features=lambda message, images: self.backbone.features(group_of(message, MODEL), images))
 
     def describe_model(self, *others: str) -> Upload:
-        """The whole model, with these other tensors."""
+        """Describe an upload of the whole model, with these other tensors."""
         return Upload(trained=["*"], prefix=f"{MODEL}/", others=others)
 
     def start_rows(self, state: Tensors, messages: list[Tensors], task: Task) -> Tensors:
-        """A row is set only until its class is first reported, since a later start would erase its training."""
+        """Start each row from its class's first reported mean. A later start would erase the row's training."""
         if not any(messages):
             return state
         unstarted = state[START_COUNTS] == 0

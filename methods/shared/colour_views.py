@@ -15,14 +15,14 @@ def grey(images: Tensor) -> Tensor:
     return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
-def _spread_around(centre: Tensor, images: Tensor) -> Tensor:
+def _scaled_around(centre: Tensor, images: Tensor) -> Tensor:
     factors = torch.empty(len(images), 1, 1, 1).uniform_(1 - JITTER, 1 + JITTER)
     return (centre + factors * (images - centre)).clamp(0, 1)
 
 
 def colour_view(images: Tensor, shape: Shape, least_area: float, grey_chance: float = 0.0) -> Tensor:
-    """A flip, a crop, and a change of brightness, contrast and saturation. Some images then lose their colour."""
+    """Flip, crop, and change the brightness, contrast and saturation. Some images then lose their colour."""
     view = brightened(resized_crop(flipped(images, shape), images.shape[-1], least_area, redraw=True), JITTER)
-    view = _spread_around(grey(view).mean((2, 3), keepdim=True), view)
-    view = _spread_around(grey(view), view)
+    view = _scaled_around(grey(view).mean((2, 3), keepdim=True), view)
+    view = _scaled_around(grey(view), view)
     return torch.where(torch.rand(len(view), 1, 1, 1) < grey_chance, grey(view), view)

@@ -6,13 +6,13 @@ from .reporters import OFFER, assigned
 
 
 def report_phases(task: Task, name: str) -> list[Phase]:
-    """Where clients share images, they first offer their classes, and the server picks a reporter for each."""
+    """List the report's phases. Where clients share images, they first offer their classes for the server to assign."""
     names = [OFFER, name] if task.shared_images else [name]
     return [Phase(task, task.rounds - 1, one, "participants") for one in names]
 
 
 def reporters_of(state: Tensors, task: Task) -> Tensors:
-    """What the report's download must hold for `images_to_report`."""
+    """Return what the report's download must hold for `images_to_report`."""
     return {"reporter": state["reporter"][: task.stop]} if task.shared_images else {}
 
 

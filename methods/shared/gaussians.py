@@ -16,9 +16,9 @@ LOGIT_TEMPERATURE = 0.1
 
 
 def class_statistics(features: Tensor, labels: Tensor, full: bool) -> Tensors:
-    """Each class's count, mean and unbiased spread: its variances, or the upper triangle of its `full` covariance.
+    """Compute each class's count, mean and unbiased variances, or with `full` its covariance's upper triangle.
 
-    One image has a spread of zero.
+    They are in the column "spreads", and are zero for one image.
     """
     classes, means, counts = class_means(features, labels)
     centred = features - means[torch.searchsorted(classes, labels)]
@@ -33,7 +33,7 @@ def class_statistics(features: Tensor, labels: Tensor, full: bool) -> Tensors:
 
 
 def joined(tables: list[Tensors], names: tuple[str, ...]) -> Tensors:
-    """The tables' rows, one after another."""
+    """Join the tables' rows, one after another."""
     return {name: torch.cat([table[name] for table in tables]) for name in names}
 
 
@@ -43,13 +43,13 @@ def rows_where(table: Tensors, mask: Tensor) -> Tensors:
 
 
 def within_class_spread(statistics: Tensors) -> Tensor:
-    """The spread that all rows share, each weighted by its count less one. It is zero if all are single images."""
+    """Pool the rows' variances or covariances, each weighted by its count less one. Single images give zero."""
     weights = (statistics["counts"] - 1).float()
     return weights @ statistics["spreads"] / weights.sum().clamp(min=1)
 
 
 def covariance_root(triangle: Tensor, width: int) -> Tensor:
-    """A matrix R with R^T R = the covariance. Unlike Cholesky's factor, it exists for few images too."""
+    """Find a matrix R with R^T R = the covariance. Unlike Cholesky's factor, it exists for few images too."""
     rows, columns = torch.triu_indices(width, width, device="cpu")
     covariance = torch.zeros(width, width, dtype=torch.float64, device="cpu")
     covariance[rows, columns] = triangle.cpu().double()
@@ -58,7 +58,7 @@ def covariance_root(triangle: Tensor, width: int) -> Tensor:
 
 
 def gaussians_of(statistics: Tensors, full: bool, widening: float = 1.0) -> Tensors:
-    """The same rows, with `roots` in place of the spreads. `widening` multiplies variances, and no full covariance."""
+    """Replace the rows' variances or covariances by their square roots. `widening` multiplies only variances."""
     spreads, width = statistics["spreads"], statistics["means"].shape[1]
     if full:
         roots = spreads.new_empty(len(spreads), width, width)
@@ -70,7 +70,7 @@ def gaussians_of(statistics: Tensors, full: bool, widening: float = 1.0) -> Tens
 
 
 def draw(gaussians: Tensors, count: int) -> tuple[Tensor, Tensor]:
-    """Features and their classes: a class uniformly, one of its Gaussians by its count, and a point from that."""
+    """Draw features and their classes: a class uniformly, one of its Gaussians by its count, and a point from that."""
     classes, counts, roots = gaussians["classes"].long(), gaussians["counts"].float(), gaussians["roots"]
     images_of_class = (classes == classes[:, None]).float() @ counts
     chosen = torch.multinomial(counts / images_of_class, count, replacement=True)
@@ -84,11 +84,11 @@ def draw(gaussians: Tensors, count: int) -> tuple[Tensor, Tensor]:
 
 
 def drawn_batches(gaussians: Tensors, classes: Tensor, per_class: int, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """One epoch of new draws. The labels are positions in `classes`, which is sorted."""
+    """Yield one epoch of new draws. The labels are positions in `classes`, which is sorted."""
     features, labels = draw(gaussians, per_class * len(classes))
     yield from zip(features.split(size), torch.searchsorted(classes, labels).split(size), strict=True)
 
 
 def normalised_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """CE(z / (0.1 |z|), c). No head can lower it by making its rows longer."""
+    """Compute CE(z / (0.1 |z|), c). No head can lower it by making its rows longer."""
     return functional.cross_entropy(functional.normalize(logits) / LOGIT_TEMPERATURE, labels)

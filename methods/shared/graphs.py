@@ -16,7 +16,7 @@ def _memory_pool(device: torch.device) -> Any:
 
 
 def replayed(name: Hashable, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """`function(*tensors)` on CUDA, with gradients to every tensor.
+    """Run `function(*tensors)` on CUDA, with gradients to every tensor.
 
     The function may not draw random numbers or wait for the device, and `name` stands for all else that it depends on.
     All graphs share their memory, so a result's gradients must be used before the next call.

@@ -18,17 +18,17 @@ def with_empty_rows(table: Tensor, count: int, value: int = 0) -> Tensor:
 
 
 def with_room(state: Tensors, task: Task, *names: str) -> Tensors:
-    """The state with a row of zeros in each of these tensors, for each class of `task`."""
+    """Add a row of zeros to each of these tensors of the state, for each class of `task`."""
     return state | {name: with_empty_rows(state[name], task.ways) for name in names}
 
 
 def revisit(shape: Shape) -> Task:
-    """A task after the last one, which brings no class of its own and may bring images of any."""
+    """Make a task after the last one, which brings no class of its own and may bring images of any."""
     return Task(len(shape.tasks), 0, shape.class_count, rounds=1, shared_images=False)
 
 
 def reported(method: Method, state: Tensors, data: LocalData, task: Task, withdrawn: bool = False) -> Tensors:
-    """The state once one client has reported these images, or has withdrawn its report, and `task` is closed."""
+    """Return the state once one client has reported these images, or has withdrawn its report, and `task` is closed."""
     phase = Phase(task, 0, "statistics")
     report = method.client_update(method.broadcast(state, phase), {}, data, phase).message
     if withdrawn:

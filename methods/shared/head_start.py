@@ -24,6 +24,8 @@ LARGEST_COSINE_SCALE = 50  # longer rows, for classes that are nearly alike, wou
 
 
 class HeadStartSettings(TrainingSettings):
+    """The training settings of a method whose head can start from class means."""
+
     start_from_means: bool = False
     """Whether the head starts the base task from federated class means, and not from random rows."""
 
@@ -38,7 +40,7 @@ def with_means_phases(phases: list[Phase], settings: HeadStartSettings) -> list[
 
 
 def no_means(*size: int) -> Tensors:
-    """The server's tables, for means of this size. The first axis is the class."""
+    """Make the server's empty tables, for means of this size. The first axis is the class."""
     return {START_MEANS: torch.zeros(size), START_COUNTS: torch.zeros(size[0], dtype=torch.int32)}
 
 
@@ -55,7 +57,7 @@ def with_reported_means(state: Tensors, messages: list[Tensors], task: Task) -> 
 
 
 def linear_rows(means: Tensor, known: Tensor) -> Tensor:
-    """Rows whose logits rank the known classes as the cosines to their means do. Other classes get rows of zero.
+    """Make rows whose logits rank the known classes as the cosines to their means do. Other classes get zeros.
 
     The rows sum to zero, and their length gives a class's mean a logit of MARGIN for that class, on average. So the
     head is about as sure of itself whatever the length of the features.

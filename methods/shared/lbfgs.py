@@ -35,7 +35,7 @@ class InverseHessian:
         self.pairs_seen = torch.zeros(rows, dtype=torch.int64)
 
     def add(self, move: Tensor, change: Tensor, wanted: Tensor) -> None:
-        """In the rows that are `wanted`, if the pair's curvature is positive."""
+        """Add the pair to the rows that are `wanted`, if its curvature is positive."""
         curvature = (move * change).sum(1)
         accepted = wanted & (curvature > LEAST_CURVATURE)
         rows, slot = torch.arange(len(move)), self.pairs_seen % self.moves.shape[1]
@@ -52,7 +52,7 @@ class InverseHessian:
         self.pairs_seen = torch.where(accepted, self.pairs_seen + 1, self.pairs_seen)
 
     def times(self, vectors: Tensor) -> Tensor:
-        """The two loops of the usual recursion, each as a product with the inverse of R."""
+        """Multiply by the estimate. Each of the usual recursion's two loops is a product with the inverse of R."""
         first = _times(self.r_inverse, _times(self.moves, vectors))
         scaled = self.scale[:, None] * (vectors - _times(self.changes.mT, first))
         second = _times(self.r_inverse.mT, self.curvatures * first - _times(self.changes, scaled))
@@ -60,6 +60,8 @@ class InverseHessian:
 
 
 class BatchedLBFGS:
+    """An optimiser that treats each row of `points` as a problem of its own."""
+
     def __init__(self, points: Tensor, rate: float, history: int = HISTORY) -> None:
         self.points = points
         self.rate = rate

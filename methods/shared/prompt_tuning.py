@@ -18,7 +18,7 @@ from .views import PromptBatch, prompt_batches
 
 
 class PromptTuning(Method):
-    """The state is what clients train, and all of it travels both ways."""
+    """A base class whose state is what clients train. All of it travels both ways, and is merged by FedAvg."""
 
     backbone: PromptedViT
     settings: TrainingSettings
@@ -28,12 +28,17 @@ class PromptTuning(Method):
 
 
 class HeadSettings(TrainingSettings):
+    """The training settings of a method whose linear head has rows from several tasks."""
+
     centre_rows: bool = False
     """Whether a task's rows of the head are shifted when it ends, so that their logits sum to zero."""
 
 
 class PromptsAndHead(PromptTuning):
-    """The linear head's rows are trained one task at a time, and compete across tasks only in testing."""
+    """A base class whose linear head is trained one task's rows at a time.
+
+    They compete across tasks only in testing.
+    """
 
     settings: HeadSettings
 
@@ -45,6 +50,8 @@ class PromptsAndHead(PromptTuning):
 
 
 class PoolSettings(KeyedPromptSettings, HeadSettings):
+    """The settings that L2P and DualPrompt share."""
+
     keep_base_optimiser: bool
     """Whether a client keeps Adam's moments between the base task's rounds."""
     head_rate_ratio: Positive = 1.0
@@ -54,26 +61,28 @@ class PoolSettings(KeyedPromptSettings, HeadSettings):
 
 
 class PromptPool(PromptsAndHead):
-    """Prompts that are picked by matching their keys to the query, as in L2P and DualPrompt."""
+    """A base class whose prompts are picked by matching their keys to the query, as in L2P and DualPrompt."""
 
     settings: PoolSettings
 
     @abstractmethod
     def training_choice(self, keys: Tensor, query: Tensor, task: Task) -> Tensor:
-        """(image, choice): the pool entries that serve each training image."""
+        """Choose the pool entries that serve each training image, as (image, choice)."""
 
     @abstractmethod
-    def test_choice(self, keys: Tensor, query: Tensor, latest: Task, batch_size: int) -> Tensor: ...
+    def test_choice(self, keys: Tensor, query: Tensor, latest: Task, batch_size: int) -> Tensor:
+        """Choose the pool entries that serve each test image. Each `batch_size` consecutive images vote together."""
 
     @abstractmethod
-    def features(self, weights: Tensors, images: Tensor, chosen: Tensor, batch_size: int, train: bool) -> Tensor: ...
+    def features(self, weights: Tensors, images: Tensor, chosen: Tensor, batch_size: int, train: bool) -> Tensor:
+        """Compute the images' features under their chosen prompts, with gradients if `train` is set."""
 
     def refines_keys(self, task: Task) -> bool:
-        """Whether the task's rounds end with the further `key_steps`."""
+        """Say whether the task's rounds end with the further `key_steps`."""
         return True
 
     def matching_loss(self, keys: Tensor, query: Tensor, chosen: Tensor) -> Tensor:
-        """Minus the cosine to the chosen keys, summed over them and averaged over the images."""
+        """Compute minus the cosine to the chosen keys, summed over them and averaged over the images."""
         return -self.settings.match_weight * cosines(query, keys).gather(1, chosen).sum(1).mean()
 
     def losses(self, learned: Tensors, batch: PromptBatch, chosen: Tensor, task: Task) -> Losses:

@@ -17,6 +17,8 @@ HEAD = ("head.weight", "head.bias")
 
 
 class KeyedPromptSettings(TrainingSettings):
+    """The training settings of a method whose prompts have keys."""
+
     clip: Weight
     """The largest norm that a step's gradient may have. With 0 it is not clipped."""
     prompt_length: Parts
@@ -34,7 +36,7 @@ def uniform(*size: int) -> Tensor:
 
 
 def linear_head(classes: int, width: int) -> Tensors:
-    """As timm starts a ViT's head."""
+    """Draw a linear head, as timm starts a ViT's."""
     return {
         "head.weight": torch.nn.init.trunc_normal_(torch.empty(classes, width), std=0.02),
         "head.bias": torch.zeros(classes),
@@ -46,20 +48,20 @@ def head_logits(weights: Tensors, features: Tensor) -> Tensor:
 
 
 def task_cross_entropy(logits: Tensor, labels: Tensor, task: Task) -> Tensor:
-    """Over the task's classes alone, those that the client lacks included."""
+    """Compute the cross-entropy over the task's classes alone, those that the client lacks included."""
     return functional.cross_entropy(logits[:, task.classes], labels - task.start)
 
 
 def view_and_query(vit: PromptedViT, images: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
-    """A training view of the images, and its prompt-free feature q(x)."""
+    """Return a training view of the images, and its prompt-free feature q(x)."""
     view = vit_view(images, shape, vit.size)
-    if shape.augment == "crop":  # a crop never comes again, so there is nothing to remember
+    if shape.augment == "crop":  # a crop never comes again, so there is nothing to cache
         return view, vit(view)
     return view, vit.features(view)
 
 
 def refine_keys(keys: Tensor, matching_loss: Callable[[], Tensor], settings: KeyedPromptSettings) -> None:
-    """Further steps on the matching loss alone.
+    """Take further steps on the matching loss alone.
 
     A small profile takes too few steps for a key to leave its random start, and these need no backbone pass.
     """
@@ -68,12 +70,12 @@ def refine_keys(keys: Tensor, matching_loss: Callable[[], Tensor], settings: Key
 
 
 def by_block(prefixes: Tensor, blocks: Iterable[int]) -> dict[int, Tensor]:
-    """From (image, block, 2, token, width) to the ViT's prefix slots."""
+    """Turn prefixes of the shape (image, block, 2, token, width) into the ViT's prefix slots."""
     return dict(zip(blocks, prefixes.unbind(1), strict=True))
 
 
 def choose(similarities: Tensor, count: int = 1, batch_size: int = 1) -> Tensor:
-    """Each image's `count` best keys, in ascending order.
+    """Choose each image's `count` best keys, in ascending order.
 
     With a batch size above 1, each batch of consecutive images takes its most nominated keys; lower indices win ties.
     """
@@ -86,5 +88,5 @@ def choose(similarities: Tensor, count: int = 1, batch_size: int = 1) -> Tensor:
 
 
 def rows_of(pool: Tensor, chosen: Tensor) -> Tensor:
-    """pool[chosen], as a product: the gradient of an index adds repeats in an order that varies from run to run."""
+    """Compute pool[chosen] as a product, since an index's gradient adds repeats in an order that varies."""
     return torch.tensordot(functional.one_hot(chosen, len(pool)).to(pool.dtype), pool, 1)

@@ -10,11 +10,12 @@ LOGIT_SCALE = 10  # UOPP's factor on cosines, which other methods share so that 
 
 
 def cosines(rows: Tensor, others: Tensor) -> Tensor:
+    """Compute the cosine of each row with each of the others."""
     return functional.normalize(rows, dim=-1) @ functional.normalize(others, dim=-1).mT
 
 
 def class_means(values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The classes present, in order, with the mean of each one's values and their count."""
+    """Return the classes present, in order, with the mean of each one's values and their count."""
     classes = labels.unique()
     members = (labels == classes[:, None]).to(values.dtype)
     counts = members.sum(1)
@@ -23,14 +24,14 @@ def class_means(values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]
 
 
 def with_rows(table: Tensor, rows: Tensor | slice | int, values: Tensor | bool) -> Tensor:
-    """A copy of `table` with these rows replaced."""
+    """Return a copy of `table` with these rows replaced."""
     changed = table.clone()
     changed[rows] = values
     return changed
 
 
 def unreported(data: LocalData, private: Tensors, counts: Tensor, task: Task) -> tuple[LocalData, Tensors]:
-    """The images whose statistics the server lacks, and the private state that notes them as sent.
+    """Return the images whose statistics the server lacks, and the private state that notes them as sent.
 
     A (client, class) pair reports once per task. Where all holders have the same images, one report is enough.
     """
@@ -42,12 +43,13 @@ def unreported(data: LocalData, private: Tensors, counts: Tensor, task: Task) ->
 
 
 def means_message(values: Tensor, labels: Tensor) -> Tensors:
+    """Make an upload of the classes present, with the mean of each one's values and their count."""
     classes, means, counts = class_means(values, labels)
     return {"classes": classes.int(), "means": means, "counts": counts.int()}
 
 
 def pooled_means(means: Tensor, counts: Tensor, messages: list[Tensors], task: Task) -> tuple[Tensor, Tensor]:
-    """mu_c = sum_k n_kc mu_kc / N_c, where repeats of the same images count once."""
+    """Add the uploads to the means and counts, by mu_c = sum_k n_kc mu_kc / N_c. Shared images count once."""
     means, counts = means.clone(), counts.clone()
     for message in filter(None, messages):
         classes = message["classes"].long()

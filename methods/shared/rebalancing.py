@@ -37,6 +37,8 @@ DRAWS_PER_BATCH = 256
 
 
 class RebalancingSettings(TrainingSettings):
+    """The settings of the clients' training, and of the server's training of the head on their Gaussians."""
+
     network_rate_ratio: Positive
     """The learning rate of the network or prompt, as a multiple of the head's."""
     clip: Weight
@@ -58,20 +60,22 @@ class RebalancingSettings(TrainingSettings):
 
 
 class Rebalancing(Method):
-    """The server keeps each task's Gaussians in a group of their own, with a row for each client and class."""
+    """A base class whose server keeps each task's Gaussians in a group, with a row for each client and class."""
 
     settings: RebalancingSettings
     backbone: PromptedViT
 
     @abstractmethod
-    def initial_network(self) -> Tensors: ...
+    def initial_network(self) -> Tensors:
+        """Return the tensors that clients train beside the head."""
 
     @abstractmethod
-    def training_features(self, network: Tensors, images: Tensor) -> Tensor: ...
+    def training_features(self, network: Tensors, images: Tensor) -> Tensor:
+        """Compute the images' features under `network`, with gradients to it."""
 
     @abstractmethod
     def features(self, network: Tensors, images: Tensor) -> Tensor:
-        """Without gradient."""
+        """Compute the images' features under `network`, without gradients."""
 
     def rebalanced_tasks(self, task: Task) -> range:
         return range(task.index + 1)
@@ -87,7 +91,7 @@ class Rebalancing(Method):
     # Clients
 
     def broadcast(self, state: Tensors, phase: Phase) -> Tensors:
-        """Clients train only their task's rows of the head, so they get no others."""
+        """Send the network and the task's rows of the head. Clients train no other rows."""
         return grouped(NETWORK, group_of(state, NETWORK)) | {name: state[name][phase.task.classes] for name in HEAD}
 
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
@@ -142,7 +146,7 @@ class Rebalancing(Method):
         settings, is_single = self.settings, statistics["counts"] == 1
         if not settings.keep_single_images:
             statistics = rows_where(statistics, ~is_single)
-        else:  # one image shows no spread, so it borrows the one within the base task's classes
+        else:  # one image shows no variance, so it borrows the one within the base task's classes
             if "borrowed/spread" not in state or (task.is_base and not is_single.all()):
                 state = state | {"borrowed/spread": within_class_spread(statistics)}
             spreads = torch.where(is_single[:, None], state["borrowed/spread"], statistics["spreads"])
@@ -151,7 +155,7 @@ class Rebalancing(Method):
         return self.with_gaussians(state, new, task)
 
     def with_gaussians(self, state: Tensors, new: Tensors, task: Task) -> Tensors:
-        """They replace the earlier ones of their classes. A class that no client of this round has keeps its own."""
+        """Replace the Gaussians of these classes. A class that no client of this round has keeps its own."""
         if not len(new["classes"]):
             return state
         known = with_rows(state["known"], new["classes"].long(), True)
@@ -164,7 +168,7 @@ class Rebalancing(Method):
         return joined(tables, GAUSSIAN) if tables else {}
 
     def rebalanced_head(self, state: Tensors, task: Task) -> Tensors:
-        """The rows of the classes that have Gaussians are trained on equally many draws of each."""
+        """Train the rows of the classes that have Gaussians, on equally many draws of each."""
         settings, gaussians = self.settings, self.gaussians_to_draw(state, task)
         if not gaussians:
             return {}

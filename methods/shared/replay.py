@@ -23,6 +23,8 @@ TEMPERATURE = 2
 
 
 class ReplaySettings(HeadStartSettings):
+    """The settings of the clients' replay, and of the server's generator and student."""
+
     momentum: Weight
     """The momentum of the clients' SGD."""
     weight_decay: Weight
@@ -62,16 +64,18 @@ class ReplaySettings(HeadStartSettings):
 
 
 def distillation_loss(logits: Tensor, teacher: Tensor) -> Tensor:
-    """L_KD, over the teacher's classes alone and with no factor for the temperature."""
+    """Compute L_KD, over the teacher's classes alone and with no factor for the temperature."""
     return functional.cross_entropy(logits[:, : teacher.shape[1]] / TEMPERATURE, (teacher / TEMPERATURE).softmax(1))
 
 
 class DataFreeReplay(GrowingClassifier):
+    """A base class whose server makes synthetic images after each task, which clients replay in the next."""
+
     settings: ReplaySettings
 
     @abstractmethod
     def synthesise(self, teacher: Teacher, state: Tensors, task: Task) -> Tensor:
-        """uint8 images of all classes seen, made without real data."""
+        """Make uint8 images of all classes seen, without real data."""
 
     def generator(self) -> Generator:
         return Generator(min(self.settings.generator_side, self.shape.image_side), self.settings.generator_width)

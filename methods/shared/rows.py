@@ -12,7 +12,7 @@ CENTRED_NOTE = "each task's rows of its linear head are centred when the task en
 
 
 def with_centred_rows(state: Tensors, task: Task, names: tuple[str, ...] = ("head.weight", "head.bias")) -> Tensors:
-    """The state with a linear head whose logits for the task's classes sum to zero, for every image.
+    """Shift the task's rows of a linear head, so that their logits sum to zero for every image.
 
     A softmax over one task's classes ignores a shift that they share, so training leaves that shift free. With small
     batches Adam drives it far below zero, and then any later task's rows win. Removing it changes no loss, gradient or
@@ -26,7 +26,7 @@ def with_centred_rows(state: Tensors, task: Task, names: tuple[str, ...] = ("hea
 
 
 def seen_scores(scores: Tensor, latest: Task, untrained_rows_compete: bool) -> Tensor:
-    """From scores for all classes, those of the classes seen.
+    """Cut the scores of all classes down to those of the classes seen.
 
     Where untrained rows compete, an image that one of them wins gets -inf throughout, which counts as wrong.
     """

@@ -23,7 +23,7 @@ HISTORY_DECAY = 0.9
 
 
 class Generator(nn.Module):
-    """From a code to an image in [0, 1]. It is always in training mode."""
+    """A network that turns a code into an image in [0, 1]. It is always in training mode."""
 
     def __init__(self, side: int, width: int) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class Teacher:
         self._latest: Tensors = {}
 
     def features_and_mismatch(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """L_BN. From the second round, a statistic is mostly its history."""
+        """Return the features and L_BN. From the second round on, a statistic is mostly its history."""
         with self.cnn.batch_norm_inputs() as inputs:
             features = self.cnn(self.weights, images)
         gaps = []
@@ -72,13 +72,13 @@ class Teacher:
 
 
 def divergence(teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
-    """KL(teacher || student) for each row of logits."""
+    """Compute KL(teacher || student) for each row of logits."""
     log_student, log_teacher = ((logits / temperature).log_softmax(1) for logits in (student, teacher))
     return functional.kl_div(log_student, log_teacher, reduction="none", log_target=True).sum(1)
 
 
 def adversarial_loss(teacher: Tensor, student: Tensor) -> Tensor:
-    """L_adv: seek images on which the two still agree, but least surely."""
+    """Compute L_adv, which seeks images on which the two still agree, but least surely."""
     agree = teacher.argmax(1) == student.argmax(1)
     return -torch.where(agree, divergence(teacher, student), 0).mean()
 
@@ -97,7 +97,7 @@ def best_images(optimiser: torch.optim.Optimizer, steps: int, attempt: Callable[
         return losses
 
     if not math.isfinite(descend(optimiser, range(steps), step)["total"]):
-        raise RunFailed("The generator's loss became NaN or infinite. Lower the rates of synthesis or of training.")
+        raise RunFailed("The generator's loss became NaN or infinite. Lower method.generator_rate or method.base_rate.")
     return (best["images"] * 255).round().to(torch.uint8).contiguous()
 
 

@@ -16,6 +16,8 @@ Losses = dict[str, Tensor]
 
 
 class TrainingSettings(Section):
+    """The learning rates, epochs and batch size of the clients' training. Profiles may set the last two."""
+
     base_rate: Positive
     """The learning rate in the base task."""
     few_shot_rate: Positive
@@ -32,6 +34,7 @@ class TrainingSettings(Section):
     """Whether a batch is drawn from the whole task and loses the classes that a client lacks, as in UOPP's release."""
 
     def rate(self, phase: Phase) -> float:
+        """Return the learning rate of the phase's round."""
         rate = self.base_rate if phase.task.is_base else self.few_shot_rate
         return rate * cosine(phase.round / phase.task.rounds) if self.decay_over_rounds else rate
 
@@ -41,14 +44,14 @@ class TrainingSettings(Section):
     def batches(
         self, data: LocalData, task: Task, before_epoch: Callable[[int], None] = lambda epoch: None
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """All batches of a client's round."""
+        """Yield all batches of a client's round."""
         sample = data.sample()
         for epoch in range(self.epochs(task)):
             before_epoch(epoch)
             yield from sample.read(self.batch_positions(sample, task))
 
     def batch_positions(self, sample: LocalData, task: Task) -> list[Tensor]:
-        """One shuffled pass, as each batch's positions in the sample."""
+        """List the batches of one shuffled pass, as positions in the sample."""
         if not self.filtered_batches:
             return list(torch.randperm(len(sample), device="cpu").split(self.batch_size))
         # UOPP's release fills a batch from all of the task's classes, and then drops those that the client lacks.
@@ -59,16 +62,18 @@ class TrainingSettings(Section):
 
 
 def trainable(tensors: Mapping[str, Tensor]) -> Tensors:
+    """Return copies that take gradients, so that the download itself stays as it is."""
     return {name: tensor.detach().clone().requires_grad_() for name, tensor in tensors.items()}
 
 
 def set_rate(optimiser: torch.optim.Optimizer, rate: float) -> None:
+    """Set each group's learning rate, times the group's "ratio" if it has one."""
     for group in optimiser.param_groups:
         group["lr"] = rate * group.get("ratio", 1)
 
 
 def moments_of(optimiser: torch.optim.Optimizer, learned: Tensors) -> Tensors:
-    """Adam's state for each named tensor, for a client to keep until its next round."""
+    """Return Adam's state for each named tensor, for a client to keep until its next round."""
     moments: Tensors = {}
     for name, tensor in learned.items():
         moments |= grouped(name, optimiser.state[tensor])
@@ -76,19 +81,21 @@ def moments_of(optimiser: torch.optim.Optimizer, learned: Tensors) -> Tensors:
 
 
 def restore_moments(optimiser: torch.optim.Optimizer, learned: Tensors, kept: Tensors) -> None:
+    """Give Adam the state that `moments_of` returned in an earlier round."""
     for name, tensor in learned.items():
         if moments := group_of(kept, name):
             optimiser.state[tensor] = moments | {"step": moments["step"].cpu()}
 
 
 def optimised_values(optimiser: torch.optim.Optimizer) -> int:
+    """Count the values that the optimiser trains."""
     return sum(parameter.numel() for group in optimiser.param_groups for parameter in group["params"])
 
 
 def descend(
     optimiser: torch.optim.Optimizer, batches: Iterable[Batch], losses: Callable[[Batch], Losses], clip: float = 0.0
 ) -> dict[str, float]:
-    """One step per batch on the sum of the named losses. Returns each loss's mean over the steps."""
+    """Take one step for each batch, on the sum of the named losses, and return each loss's mean over the steps."""
     parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
     logged: dict[str, list[Tensor]] = {}
     for batch in batches:

@@ -16,13 +16,15 @@ from .training import TrainingSettings
 
 @dataclass(frozen=True)
 class PromptBatch:
+    """One training batch: the images' views, their features with no prompt, and their labels."""
+
     view: Tensor
     query: Tensor
     labels: Tensor
 
 
 class Views:
-    """Queries that can recur are looked up once for the round, so that no step waits for the feature cache."""
+    """A round's views and queries. Queries that can recur are looked up once, so no step waits for the cache."""
 
     def __init__(self, vit: PromptedViT, shape: Shape, sample: LocalData) -> None:
         self._vit, self._shape = vit, shape
@@ -54,7 +56,7 @@ def prompt_batches(
     task: Task,
     before_epoch: Callable[[int], None] = lambda epoch: None,
 ) -> Iterator[PromptBatch]:
-    """All batches of a client's round."""
+    """Yield all batches of a client's round. `before_epoch` is called with each epoch's number."""
     sample = data.sample()
     views = Views(vit, shape, sample)
     for epoch in range(settings.epochs(task)):

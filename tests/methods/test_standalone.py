@@ -345,14 +345,24 @@ class TestPriViLege:
         method = toy.paper_sized("privilege")
         assert [phase.round for phase in method.phases(method.shape.tasks[1]) if phase.name == "train"] == [0, 1, 2]
 
-    def test_label_embeddings_are_pooled_outputs_and_a_substitute_is_named(self, lab, tmp_path):
+    def saved_bert(self, folder, kind):
         import transformers
 
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "photo", "of", *(f"class{n}" for n in range(8))]
-        (tmp_path / "vocab.txt").write_text("\n".join(words))
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        bert = transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).eval()
-        bert.save_pretrained(tmp_path)
+        bert = getattr(transformers, kind)(transformers.BertConfig(vocab_size=len(words), **sizes)).eval()
+        bert.save_pretrained(folder)
+        (folder / "vocab.txt").write_text("\n".join(words))
+        return bert
+
+    def test_a_masked_language_model_is_refused_since_its_pooler_would_be_random(self, lab, cli, tmp_path):
+        self.saved_bert(tmp_path / "bert", "BertForMaskedLM")
+        code, _, error = cli(*lab.command("privilege", tmp_path / "results", text_encoder=str(tmp_path / "bert")))
+        assert code == 2 and "no trained pooler" in error and "method.text_encoder" in error
+        assert not list(tmp_path.rglob("record.json"))
+
+    def test_label_embeddings_are_pooled_outputs_and_a_substitute_is_named(self, lab, tmp_path):
+        bert = self.saved_bert(tmp_path, "BertModel")
         wanted = bert(torch.tensor([[2, 5, 6, 7, 11, 3]])).pooler_output
         close(privilege.pooled_outputs(str(tmp_path), ["a photo of class3", "a photo of a class4"])[:1], wanted)
 
