@@ -136,7 +136,7 @@ class CCVR(Rebalancing):
             return super().describe_upload(phase)
         if phase.name == TRAIN:
             return Upload(trained=(f"{NETWORK}/*", *HEAD), weight="samples")
-        return Upload(offer=True) if phase.name == OFFER else Upload(others=STATISTICS)
+        return Upload(offer=True) if phase.name == OFFER else Upload(others=STATISTICS, grams=("spreads",))
 
     def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
         if self.settings.form == "incremental":

@@ -190,8 +190,9 @@ class LoRM(Method):
         energies = [f"energy/{name}" for name in self.layers]
         if phase.name == TRAIN:
             trained = (f"{trained_factor(phase)}/*", *HEAD)
-            return Upload(trained=trained, weight="samples", others=(*energies, "head_gram"))
-        return Upload(offer=True) if phase.name == OFFER else Upload(others=(*energies, "classes"))
+            others = (*energies, "head_gram")
+            return Upload(trained=trained, weight="samples", others=others, grams=("head_gram",), squares=energies)
+        return Upload(offer=True) if phase.name == OFFER else Upload(others=(*energies, "classes"), squares=energies)
 
     def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
         if phase.name == TRAIN:

@@ -127,7 +127,8 @@ class Rebalancing(Method):
         return Update(upload, None, logged, optimised_values(optimiser))
 
     def describe_upload(self, phase: Phase) -> Upload:
-        return Upload(trained=(f"{NETWORK}/*", *HEAD), weight="samples", others=STATISTICS)
+        grams = ("spreads",) if self.settings.full_covariance else ()
+        return Upload(trained=(f"{NETWORK}/*", *HEAD), weight="samples", others=STATISTICS, grams=grams)
 
     # Server
 
