@@ -1,1 +1,1 @@
-"""Parts that several methods use. docs/shared-parts.md describes each one."""
+"""Parts that several methods use. docs/method-interface.md describes those that a method's author needs."""

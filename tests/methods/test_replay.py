@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import toy
+from ffscil.errors import UserError
 from ffscil.methods import lander, target
 from ffscil.methods.shared import synthesis
 from ffscil.methods.shared.classifier import working_copy
@@ -145,11 +146,11 @@ def test_other_encoders_are_rescaled_to_clips_spread_and_named(lab):
     assert "in place of CLIP" in lab.trace("lander").record.notes[0]
 
 
-def test_an_encoder_that_cannot_be_had_falls_back_openly_or_stops(lab, tmp_path):
-    method = lab.untrained("lander", text_encoder=str(tmp_path), text_fallback="random").method
+def test_an_encoder_that_cannot_be_had_stops_the_run_and_a_chosen_substitute_is_named(lab, tmp_path):
+    method = lab.untrained("lander", text_encoder="random").method
     assert "from random" in method.notes(method.initial_state())[0]
-    with pytest.raises(lander.UserError, match=r"method\.text_encoder"):
-        lab.untrained("lander", text_encoder=str(tmp_path), text_fallback="none").method.initial_state()
+    with pytest.raises(UserError, match=r"method\.text_encoder"):
+        lab.untrained("lander", text_encoder=str(tmp_path)).method.initial_state()
 
 
 def test_noisy_layers_are_the_generators_only_randomness():
