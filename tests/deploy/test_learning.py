@@ -4,6 +4,7 @@ import shutil
 import zipfile
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -152,6 +153,15 @@ def test_a_damaged_image_stops_it_unless_it_may_be_skipped(run, cli, tmp_path):
     for taken in (out, out / "inner"):
         before = contents(out)
         assert cli("learn", out, folder, "--out", taken, "--skip-unreadable")[0] == 2 and contents(out) == before
+
+
+def test_a_phones_heic_photos_are_taught_and_recognised(run, cli, tmp_path):
+    (tmp_path / "pink").mkdir()
+    *shots, test = [tmp_path / "pink" / f"IMG_{index}.HEIC" for index in range(5)] + [tmp_path / "new.heic"]
+    for path, pixels in zip([*shots, test], pictures(6, 6), strict=True):
+        pillow_heif.from_pillow(Image.fromarray(pixels)).save(path)
+    assert "'pink' from 5 images" in cli("learn", run, tmp_path / "pink", "--out", tmp_path / "out")[2]
+    assert cli("predict", tmp_path / "out", test)[:2] == (0, f"path,class\n{test},pink\n")
 
 
 def test_a_deep_image_that_would_turn_black_is_not_taught(run, cli, tmp_path):
