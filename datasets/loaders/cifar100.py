@@ -146,7 +146,8 @@ def _from_class_folders(folder: Path, request: DataRequest) -> Dataset:
             "CIFAR-100's index lists name rows of the official archive, whose order class folders have lost. Use the "
             "archive, or leave data.index_lists out."
         )
-    files, skipped = read_folder(folder, request.settings.encoding)  # sorted names give the official labels
+    # Sorted names give the official labels.
+    files, skipped = read_folder(folder, request.settings.encoding, is_benchmark=True)
     if len({file.label for file in files}) == SUPERCLASSES:  # fast.ai's copy has train/SUPERCLASS/CLASS
         by_parent = [replace(file, label=Path(file.path).parent.name) for file in files]
         if len({file.label for file in by_parent}) == CLASSES:

@@ -95,7 +95,7 @@ def read_metadata(folder: Path) -> tuple[list[ImageFile], list[str]]:
 
 def _read_class_folders(folder: Path, encoding: str) -> tuple[list[ImageFile], list[str], list[str]]:
     """The images, the classes in order, and what was skipped. A folder's number, as in 001.Name, gives its place."""
-    files, skipped = read_folder(folder, encoding)
+    files, skipped = read_folder(folder, encoding, is_benchmark=True)
     folders = sorted_classes(files)
     numbered = {name: found for name in folders if (found := re.fullmatch(r"(\d+)(?:[._ -](.+))?", name))}
     if len(numbered) < len(folders):

@@ -15,4 +15,4 @@ def load(request: DataRequest) -> Dataset:
             f"The data {source} does not exist. Give --data your folder of images, or its manifest."
         )
     files, skipped = read_own_data(source, settings.encoding)
-    return dataset_from_files(files, settings.image_side, settings, skipped)
+    return dataset_from_files(files, settings.image_side, settings, skipped, is_users_data=True)

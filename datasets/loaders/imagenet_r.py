@@ -76,7 +76,7 @@ def _require_own_classes(root: Path, classes: Iterable[str]) -> None:
 def _read_images(root: Path, encoding: str) -> tuple[list[ImageFile], list[str]]:
     """The images, and what was skipped, apart from the files that belong to a copy."""
     _require_own_classes(root, _ids_of(root))  # said before a whole ImageNet is walked
-    files, skipped = read_folder(root, encoding)
+    files, skipped = read_folder(root, encoding, is_benchmark=True)
     files = [replace(file, label=file.label.lower()) for file in files]
     _require_own_classes(root, {file.label for file in files})
     expected = tuple(str(root / name) for name in ("README.txt", *FILE_NAMES.values()))

@@ -2,11 +2,14 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from statistics import median_low
 
 from ffscil.errors import UserError
 from ffscil.images.dataset import DataRequest, Dataset
+from ffscil.images.formats import opened
 from ffscil.images.listing import SUFFIXES, visible
 from ffscil.randomness import stream
 
@@ -27,7 +30,8 @@ from .shared.layouts import read_folder
 from .shared.locating import candidates, splits_in, subfolder, subfolders
 from .shared.manifest import read_rows
 
-SIDE = 84
+SMALL_SIDE = 84  # of the copies that were shrunk for few-shot learning
+MEASURED_FILES = 25
 TRAIN_IMAGES, TEST_IMAGES = 500, 100
 WORDNET_IDS = """
 n01532829 n01558993 n01704323 n01749939 n01770081 n01843383 n01855672 n01910747 n01930112 n01981276 n02074367
@@ -110,7 +114,7 @@ def _find(request: DataRequest) -> tuple[list[ImageFile], list[str], dict[str, s
             files, originals = _from_imagenet(train, request)
             return files, [], originals
         if classes or TRAIN in splits_in(folder) or (images and (folder / "train.csv").is_file()):
-            return *read_folder(folder, encoding), None
+            return *read_folder(folder, encoding, is_benchmark=True), None
     raise request.not_there(
         f"There is no miniImageNet in {request.folder}, and it cannot be downloaded. Give --data a folder "
         "with images/ and split/, or with class folders, or a local ImageNet. Pickle, NumPy and Parquet copies are "
@@ -125,13 +129,24 @@ def _pooled(files: list[ImageFile]) -> list[ImageFile]:
     return [replace(file, split=None) for file in files]
 
 
+def _side(files: list[ImageFile], image_side: int) -> int:
+    """Choose the side at which images are kept: data.image_side, except that a shrunk copy is not enlarged."""
+    paths, sides = sorted(file.path for file in files), []
+    for path in paths[:: len(paths) // MEASURED_FILES + 1]:
+        with suppress(OSError, ValueError), opened(path) as file:  # a run that needs a damaged file names it
+            sides += [min(file.size)] if file else []
+    is_full_size = sides and median_low(sides) > SMALL_SIDE
+    return image_side if is_full_size else min(image_side, SMALL_SIDE)
+
+
 def load(request: DataRequest) -> Dataset:
     files, skipped, originals = _find(request)
     # Unsplit class folders hold 600 images each.
     settings = request.settings.model_copy(update={"test_share": TEST_IMAGES / (TRAIN_IMAGES + TEST_IMAGES)})
     is_whole = len(files) == len(WORDNET_IDS) * (TRAIN_IMAGES + TEST_IMAGES)
+    side = _side(files, settings.image_side)
     dataset = dataset_from_files(
-        _pooled(files), SIDE, settings, skipped, is_whole_benchmark=is_whole, is_own_draw=originals == {}
+        _pooled(files), side, settings, skipped, is_whole_benchmark=is_whole, is_own_draw=originals == {}
     )
     notes = (*dataset.notes, SEEN_NOTE)
     if originals == {}:

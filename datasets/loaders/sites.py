@@ -67,7 +67,7 @@ def _site_dataset(files: list[ImageFile], skipped: Sequence[str], source: Path, 
     names = sorted_classes(files)
     if len(names) == 1:  # a site may have one class, though a data set may not
         names.append(NO_SECOND_CLASS)
-    dataset = dataset_from_files(files, settings.image_side, settings, skipped, names)
+    dataset = dataset_from_files(files, settings.image_side, settings, skipped, names, is_users_data=True)
     images = dataset.train.images
     if isinstance(images, FileImages) and images.pixel_range and not parse_range(settings.pixel_range):
         raise UserError(

@@ -93,3 +93,57 @@ def test_data_check_lists_every_copy_in_the_test(cli, tmp_path):
         shutil.copy(data / "train/a/train0.png", data / "test/a" / name)
     code, out, _ = cli("data", "check", data, "--out", tmp_path)
     assert code == 0 and "Duplicates across train and test: 2" in out and "Warning: 2 of 4 test images" in out
+
+
+def photo(seed):
+    """A smooth picture in several colours, as real photos are at a small size."""
+    blots = np.random.default_rng(seed).integers(256, size=(4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(blots).resize((120, 120), Image.Resampling.BICUBIC)
+
+
+def write_photos(root, count, first_seed=0, sides=(120,)):
+    for label, name in enumerate("ab"):
+        (root / name).mkdir(parents=True)
+        for number in range(count):
+            for side in sides:
+                smaller = photo(first_seed + 100 * label + number).resize((side, side))
+                smaller.save(root / name / f"{number}-{side}.jpg", quality=80)
+    return root
+
+
+def photos_in(part):
+    return {part.images.name(row).rpartition("-")[0] for row in np.flatnonzero(part.labels != UNUSED)}
+
+
+def test_resized_copies_stay_on_one_side_of_the_hold_out(tmp_path):
+    dataset = load(write_photos(tmp_path, 10, sides=(120, 90, 64)))
+    train, test = photos_in(dataset.train), photos_in(dataset.test)
+    assert (len(train), len(test), len(train & test)) == (16, 4, 0)
+
+
+def test_different_photos_and_a_benchmarks_files_have_no_near_copies(tmp_path):
+    assert load(write_photos(tmp_path / "different", 40)).originals is None
+    resized = write_photos(tmp_path / "resized", 5, sides=(120, 64))
+    for name, wordnet_id in zip("ab", ("n01443537", "n01484850"), strict=True):
+        (resized / name).rename(resized / wordnet_id)
+    assert load_dataset("imagenet-r", resized, DataSettings(image_side=32, allow_partial=True)).originals is None
+
+
+def test_a_resized_copy_across_a_given_split_is_named(cli, tmp_path):
+    write_photos(tmp_path / "data/train", 4)
+    write_photos(tmp_path / "data/test", 2, first_seed=3, sides=(64,))
+    assert load(tmp_path / "data").notes[0].startswith("2 of 4 test images are copies of training images")
+    _, out, _ = cli("data", "check", tmp_path / "data", "--out", tmp_path)
+    assert f"across train and test: 2\n  {tmp_path}/data/train/a/3-120.jpg = {tmp_path}/data/test/a/0-64.jpg" in out
+
+
+@pytest.mark.parametrize("count", [5, 30])
+def test_the_photos_of_a_fixed_camera_are_not_taken_for_copies(tmp_path, count):
+    for label, name in enumerate("ab"):
+        (tmp_path / name).mkdir()
+        for number in range(count):
+            (scene := photo(label)).putpixel((number, number), (0, 0, 0))
+            scene.save(tmp_path / name / f"{number}.png")
+    dataset = load(tmp_path)
+    assert dataset.originals is None and (dataset.test.labels != UNUSED).sum() == 2 * count // 5
+    assert f"{2 * count} images look so alike" in dataset.notes[0]

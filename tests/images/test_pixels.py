@@ -200,7 +200,7 @@ def test_damaged_exif_data_does_no_harm(tmp_path, suffix):
     assert np.array_equal(cache.decode(path, 32), np.asarray(Image.open(path)))
 
 
-@pytest.mark.parametrize("suffix", [".hash", ".survey"])
+@pytest.mark.parametrize("suffix", [".hash", ".summaries"])
 @pytest.mark.parametrize("damage", [b"", b"\xff\xfe", b"0" * 32, b"[]"])
 def test_a_damaged_cache_file_is_computed_again(tmp_path, suffix, damage):
     write(tmp_path, tiff("u2", 0, 2))

@@ -10,6 +10,7 @@ import pytest
 import toy
 from ffscil.datasets import cifar100, cub200, miniimagenet
 from ffscil.datasets.download import Archive
+from ffscil.datasets.lesson import read_lesson
 from ffscil.errors import UserError
 from ffscil.images.dataset import load_dataset
 from ffscil.settings import DataSettings
@@ -37,6 +38,7 @@ def write(root, place, splits=("train", "test")):
     for serial, (split, name, at) in enumerate(ROWS):
         number = NAMES.index(name)
         row = {"split": splits[split == "test"], "name": name, "number": number, "id": f"{number}{at}", "n": serial}
+        row["at"] = at
         row["path"] = place.format(**row)
         (root / row["path"]).parent.mkdir(parents=True, exist_ok=True)
         toy.picture(toy.COLOURS[number], random).save(root / row["path"])
@@ -136,11 +138,13 @@ def test_label_files(tmp_path, expected, place, file, header, line, label, names
     [
         ("metadata.csv", "file_name,label", "{path},{name}"),
         ("labels.csv", "file_name,label", "{path},{number}"),
-        ("metadata.csv", "file_name,text", "{path},a photo"),
-        ("predictions.csv", "path,class", "{path},{id}"),
+        ("metadata.csv", "class,about", "{name},a photo"),
+        ("results.csv", "epoch,loss", "{n},0.5"),
+        ("metadata.json", "not even JSON", ""),
+        ("README.txt", "Such as 00.png", ""),
     ],
 )
-def test_a_file_that_agrees_with_the_folders_or_has_no_labels_changes_nothing(tmp_path, file, header, line):
+def test_a_file_that_agrees_with_the_folders_or_names_no_images_changes_nothing(tmp_path, file, header, line):
     rows = write(tmp_path, "{split}/{name}/{id}.png")
     fingerprint = load(tmp_path).fingerprint()
     tabulate(tmp_path, rows[1:], file, header, line)
@@ -168,7 +172,7 @@ def test_a_test_split_without_labels_is_skipped(tmp_path, secret):
     ("place", "change", "cause"),
     [
         ("{split}/{name}/{id}.png", {"name": "nut"}, "is 'bolt' by its folder, and 'nut' by the file"),
-        ("batch{id}/{n}.png", {}, "folders give the classes batch00, .* file gives bolt, nut, washer"),
+        ("{split}/{name} parts/{id}.png", {"name": "nut"}, "folders give the classes bolt parts, .* gives bolt, nut"),
         ("{split}/{id}.png", {"split": "test"}, "a train image by its folder, and a test image by the file"),
         ("{split}/{id}.png", {"path": "gone.png"}, "line 2: there is no image 'gone.png'"),
         ("{split}/{id}.png", {"name": "bolt."}, "line 3: the label 'bolt' is spelt 'bolt.' on line 2"),
@@ -197,6 +201,8 @@ def test_a_bad_json_line_is_named(tmp_path, line):
     [
         ("{split}/{id}.png", ("training_set", "valid"), "could be classes, or else splits"),
         ("{split}/{name}/{id}.png", ("learn", "exam"), "could be exam, learn, or else .* bolt, nut, washer"),
+        ("site {at}/{name}/{n}.png", ("a", "b"), "could be site 0, site 1, or else .* bolt, nut, washer"),
+        ("{split}/site {at}/{name}/{n}.png", ("train", "test"), "could be site 0, site 1, or else .* bolt, nut"),
         ("{name}/{split}/{id}.png", ("training", "valid"), "a split's folder inside"),
         (os.fsdecode(b"caf\xe9") + "{name}/{n}.png", ("a", "b"), "is not UTF-8"),
     ],
@@ -208,6 +214,50 @@ def test_a_layout_with_two_readings_or_none_is_refused(tmp_path, place, splits, 
         pytest.skip("this file system takes only UTF-8 names")
     with pytest.raises(UserError, match=cause):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("sites", [["abc", "abc", "abc"], ["ab", "bc", "ca"], ["ab", "bc"], ["ab", "ab", "ab", "c"]])
+def test_sites_above_the_classes_are_never_learned(tmp_path, sites):
+    for number, classes in enumerate(sites):
+        for name in classes:
+            write(tmp_path, f"plant {number}/{name}/{{n}}.png")
+    with pytest.raises(UserError, match=r"could be plant 0, plant 1.* those: a, b, c.*--dataset sites"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("place", ["{name}/images/{n}.png", "{name}/{name} {at}/{n}.png"])
+def test_folders_within_a_class_belong_to_it(tmp_path, place):
+    write(tmp_path, place)
+    assert load(tmp_path).class_names == NAMES
+
+
+@pytest.mark.parametrize("other", ["maple_tree", "maple-tree", "MapleTree", "maple  tree"])
+def test_class_folders_that_differ_only_in_spelling_are_refused(tmp_path, other):
+    for number, name in enumerate(["maple tree", other]):
+        write(tmp_path, f"both/{name}/{{n}}.png")
+        write(tmp_path, f"sites/plant {number}/{name}/{{n}}.png")
+    for read in (load, lambda path: read_lesson(path, None, ""), lambda path: load(path.parent / "sites", "sites")):
+        with pytest.raises(UserError, match="differ only in letter case or spacing"):
+            read(tmp_path / "both")
+
+
+def test_tiny_imagenet_as_a_folder_names_its_own_loader(tmp_path):
+    write(tmp_path, "train/n0000000{number}/images/{n}.JPEG")
+    tabulate(tmp_path, write(tmp_path, "val/images/{n}.JPEG"), "val/val_annotations.txt", "", "{n}.JPEG\tn00000000")
+    with pytest.raises(UserError, match="--dataset tiny-imagenet"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("files_side", "setting", "side"), [(84, 128, 84), (84, 256, 84), (84, 32, 32), (300, 256, 256), (300, 84, 84)]
+)
+def test_miniimagenet_keeps_the_detail_of_full_size_files(tmp_path, files_side, setting, side):
+    for label in miniimagenet.WORDNET_IDS[:2]:
+        (tmp_path / label).mkdir()
+        for at in range(3):
+            toy.picture((99, 99, 99), np.random.default_rng(at), files_side).save(tmp_path / label / f"{at}.jpg")
+    dataset = load_dataset("miniimagenet", tmp_path, DataSettings(image_side=setting, allow_partial=True))
+    assert dataset.image_side == side and dataset.train.images.read(np.array([0])).shape == (1, side, side, 3)
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -4,17 +4,12 @@ from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from PIL import Image, ImageDraw, ImageFont
 from tabulate import tabulate
 
-from ffscil.cli.options import (
-    Commands,
-    command,
-    subcommands,
-)
+from ffscil.cli.options import Commands, command, subcommands
 from ffscil.errors import listing
-from ffscil.images.cache import printable
+from ffscil.images.cache import pixel_hash, printable
 from ffscil.images.dataset import UNUSED, Dataset, LabelledImages, load_dataset, unreadable_images
 from ffscil.io.files import atomic_file, require_writable
 from ffscil.plan import parse_assignments, plan_run
@@ -30,14 +25,21 @@ def _readable_rows(part: LabelledImages) -> tuple[np.ndarray, list[str]]:
     return np.setdiff1d(rows, list(problems)), list(problems.values())
 
 
-def _by_pixels(part: LabelledImages, rows: np.ndarray) -> list[tuple[bytes, int]]:
-    return [
-        (xxhash.xxh3_128_digest(pixels.tobytes()), row)
-        for start in range(0, len(rows), 256)
-        for row, pixels in zip(
-            rows[start : start + 256].tolist(), part.images.read(rows[start : start + 256]), strict=True
-        )
-    ]
+def _duplicates(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> list[str]:
+    """List the test images that have a training image's pixels, or that the loader found to be its near copies."""
+    train_images, test_images = dataset.train.images, dataset.test.images
+    by_pixels = {pixel_hash(train_images.read(np.array([row]))): row for row in train.tolist()}
+    twins = {row: by_pixels.get(pixel_hash(test_images.read(np.array([row])))) for row in test.tolist()}
+    if (originals := dataset.originals) is not None and train_images is test_images:
+        by_original = {originals[row]: row for row in train.tolist()}
+        twins = {row: by_original.get(originals[row]) if twin is None else twin for row, twin in twins.items()}
+    return [f"{train_images.name(twin)} = {test_images.name(row)}" for row, twin in twins.items() if twin is not None]
+
+
+def _copies(dataset: Dataset) -> list[str]:
+    """List every image that is a copy of an earlier one, on whichever side of the split."""
+    originals, images = [] if dataset.originals is None else dataset.originals.tolist(), dataset.train.images
+    return [f"{images.name(first)} = {images.name(row)}" for row, first in enumerate(originals) if first != row]
 
 
 def contact_sheet(dataset: Dataset, rows: np.ndarray) -> Image.Image:
@@ -84,17 +86,12 @@ def check(args: Namespace) -> None:
 
     needed = np.where(task_of > 0, 1 if settings.shots == "all" else settings.shots, 1)
     short = [names[label] for label, least in enumerate(needed) if counts[0][label] < least or not counts[1][label]]
-    in_train, in_test = dict(_by_pixels(dataset.train, train)), _by_pixels(dataset.test, test)
-    duplicates = [
-        f"{dataset.train.images.name(in_train[key])} = {dataset.test.images.name(row)}"
-        for key, row in in_test
-        if key in in_train
-    ]
     for_training = "training" if settings.shots == "all" else f"{settings.shots} shots"
     findings = {
         "Skipped": dataset.skipped,
         f"Classes with too few images for {for_training} and a test": short,
-        "Duplicates across train and test": duplicates,
+        "Copies of other images": _copies(dataset),
+        "Duplicates across train and test": _duplicates(dataset, train, test),
     }
     for title, items in findings.items():
         print(f"{title}: {len(items)}{printable(listing(items, len(items)))}")

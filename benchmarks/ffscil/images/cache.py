@@ -77,7 +77,7 @@ class FileImages:
         return hash_json([files, self.pixel_range]) if self.pixel_range else files
 
     def summaries(self) -> list[Summary]:
-        stored = self._cached(".survey", lambda: json.dumps(survey(self.paths)))
+        stored = self._cached(".summaries", lambda: json.dumps(survey(self.paths)))
         return [Summary(*fields) for fields in json.loads(stored)]
 
     @property

@@ -97,7 +97,7 @@ class Dataset:
     remarks: tuple[str, ...] = ()  # for the terminal
     skipped: tuple[str, ...] = ()
     provenance: dict[str, Any] = field(default_factory=dict)  # how images were read, for the record and `predict`
-    originals: np.ndarray | None = None  # for each training row, the first row with its pixels, if there are copies
+    originals: np.ndarray | None = None  # for each training row, the first of its copies, if there are any
     task_sizes: list[int] | None = None  # classes per task, where the data says which of them arrive together
     named_sites: NamedSites | None = None
 
@@ -135,16 +135,10 @@ def load_dataset(name: str, data: str | Path | None, settings: DataSettings | No
         raise UserError(f"Cannot read the data: {error}. Check --data, and that you may read all of it.") from error
 
 
-def first_copies(keys: Sequence[str]) -> np.ndarray:
-    """For each row, the first row with its key. An empty key matches no other."""
-    first: dict[str, int] = {}
-    return np.array([first.setdefault(key, row) if key else row for row, key in enumerate(keys)], int)
-
-
 def hold_out(queues: Sequence[np.ndarray], wanted: Sequence[int], originals: np.ndarray | None) -> np.ndarray:
-    """The first `wanted` rows of each class's queue, passing over an image whose copies would not all fit in.
+    """Take the first `wanted` rows of each class's queue, passing over an image whose copies would not all fit in.
 
-    `originals` is what `first_copies` gives, or None where no copies are known.
+    `originals` has the first of each row's copies, or is None where no copies are known.
     """
     if originals is None:
         return np.concatenate([queue[:count] for queue, count in zip(queues, wanted, strict=True)])

@@ -1,7 +1,7 @@
 """One look at every file of a data set: which are copies of each other, and which values they hold."""
 
 import os
-import warnings
+from base64 import b64decode, b64encode
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,19 +10,24 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
+from imagehash import average_hash
+from PIL import Image
 from tqdm import tqdm
 
 from ffscil.errors import UserError
 from ffscil.images.decoding import PixelRange, default_range, image_range
-from ffscil.images.formats import as_rgb, deep_image, has_more_frames, opened, upright
+from ffscil.images.formats import as_rgb, deep_image, has_more_frames, opened, upright, without_warnings
 
 DRAFT_SIDE = 96  # a JPEG decodes several times faster if it may come out as small as this
+THUMBNAIL_SIDE = 8
 THREADS = 4
 CHUNK = 64
 FLAT_LEVELS = 20  # an image that spans fewer of the 255 is nearly flat; 12 bits taken for 16 span 16
 
 
 class Summary(NamedTuple):
+    """What the survey keeps of one image."""
+
     key: str = ""  # the same for the same pixels; empty if the file cannot be read
     area: int = 0
     low: float = 0
@@ -31,10 +36,16 @@ class Summary(NamedTuple):
     has_more_frames: bool = False
     is_beyond_pillow: bool = False
     is_draft: bool = False
+    perceptual_hash: int = 0
+    thumbnail: str = ""  # its RGB bytes in base 64; a deep image has none, since its scale is not known yet
 
     @property
     def is_deep(self) -> bool:
         return self.default_high > 0
+
+    def thumbnail_pixels(self) -> np.ndarray:
+        """Give the thumbnail as (pixel, channel), in black if there is none."""
+        return np.frombuffer(b64decode(self.thumbnail) or bytes(3 * THUMBNAIL_SIDE**2), np.uint8).reshape(-1, 3)
 
     def is_flat(self, pixel_range: PixelRange | None) -> bool:
         scale = PixelRange(0, 255)
@@ -59,9 +70,18 @@ def _summary(path: str, may_draft: bool) -> Summary:
             file.draft(None, (DRAFT_SIDE, DRAFT_SIDE))
         image = as_rgb(upright(file))
     pixels = np.asarray(image)
-    digest = xxhash.xxh3_128_hexdigest(pixels.data, seed=image.width)
-    is_draft = image.width * image.height < area
-    return Summary(digest, area, int(pixels.min()), int(pixels.max()), has_more_frames=is_animated, is_draft=is_draft)
+    thumbnail = image.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR)
+    return Summary(
+        key=xxhash.xxh3_128_hexdigest(pixels.data, seed=image.width),
+        area=area,
+        low=int(pixels.min()),
+        high=int(pixels.max()),
+        has_more_frames=is_animated,
+        is_draft=image.width * image.height < area,
+        # Hashes of gradients or frequencies are mostly noise where the background is plain, and this one is not.
+        perceptual_hash=int(str(average_hash(thumbnail, THUMBNAIL_SIDE)), 16),
+        thumbnail=b64encode(thumbnail.tobytes()).decode(),
+    )
 
 
 def _summaries(paths: Sequence[str], may_draft: bool) -> list[Summary]:
@@ -69,7 +89,7 @@ def _summaries(paths: Sequence[str], may_draft: bool) -> list[Summary]:
     for path in paths:
         try:
             found.append(_summary(path, may_draft))
-        except (ImportError, MemoryError) as error:  # no fault of the file's, so it must not be remembered as one
+        except (ImportError, MemoryError) as error:  # no fault of the file's, so it must not be cached as one
             raise UserError(f"Cannot read {path} here ({error!r}). Save it smaller, or in another format.") from error
         except Exception:  # a run that needs this file names it, with the cause
             found.append(Summary())
@@ -80,7 +100,7 @@ def _in_threads(work: Callable[[Sequence[str]], list[Summary]], paths: Sequence[
     found: list[Summary] = []
     chunks = [paths[start : start + CHUNK] for start in range(0, len(paths), CHUNK)]
     with (
-        warnings.catch_warnings(action="ignore"),
+        without_warnings(),
         ThreadPoolExecutor(min(THREADS, os.cpu_count() or 1)) as pool,
         tqdm(desc="Looking at each image, once", total=len(paths), delay=5, leave=False, mininterval=2) as bar,
     ):

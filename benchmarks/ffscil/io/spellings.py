@@ -11,16 +11,16 @@ from ffscil.io.console import say
 SHORT = 2  # letters; in labels this short, such as a and A, the case often is the difference
 
 
-def require_one_spelling(path: Path, column: str, names: Iterable[tuple[int, str]]) -> None:
-    """`names` come with their lines. Letter case, spacing, hyphens, underscores and a final . or .0 are spelling."""
-    first_lines: dict[str, int] = {}
-    for line, name in names:
-        first_lines.setdefault(name, line)
+def require_one_spelling(path: Path, column: str, names: Iterable[tuple[int | str, str]]) -> None:
+    """Refuse two spellings of one name. Each name comes with its line's number, or with a place such as "row 3"."""
+    first_places: dict[str, str] = {}
+    for place, name in names:
+        first_places.setdefault(name, place if isinstance(place, str) else f"line {place}")
     first_spellings: dict[str, str] = {}
     short_pairs = []
-    for name, line in first_lines.items():
+    for name, place in first_places.items():
         if any(unicodedata.category(letter) == "Cc" and not letter.isspace() for letter in name):
-            raise UserError(f"{path}, line {line}: the {column} {name!r} holds a control character. Remove it.")
+            raise UserError(f"{path}, {place}: the {column} {name!r} holds a control character. Remove it.")
         other = first_spellings.setdefault(without_spelling(name), name)
         if other == name:
             continue
@@ -28,7 +28,7 @@ def require_one_spelling(path: Path, column: str, names: Iterable[tuple[int, str
             short_pairs.append(f"'{other}' and '{name}'")
             continue
         raise UserError(
-            f"{path}, line {line}: the {column} '{name}' is spelt '{other}' on line {first_lines[other]}. Use one "
+            f"{path}, {place}: the {column} '{name}' is spelt '{other}' on {first_places[other]}. Use one "
             "spelling if they are the same, or else names that differ in more than case and spacing."
         )
     if short_pairs:
@@ -36,7 +36,7 @@ def require_one_spelling(path: Path, column: str, names: Iterable[tuple[int, str
 
 
 def without_spelling(name: str) -> str:
-    """The same for all spellings of one name."""
+    """Reduce all spellings of a name to one: its case, spacing, hyphens, underscores and a final . or .0 go."""
     name = unicodedata.normalize("NFKC", name).casefold()
     name = "".join(letter for letter in name if unicodedata.category(letter) != "Cf")  # invisible ones
     name = name.removesuffix(".")

@@ -5,14 +5,14 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 
 from ffscil.errors import UserError, listing
 from ffscil.images.cache import FileImages, printable
 from ffscil.images.checks import with_scale_and_warnings
-from ffscil.images.dataset import UNUSED, DataRequest, Dataset, LabelledImages, NamedSites, first_copies, hold_out
+from ffscil.images.copies import first_copies, with_near_copies
+from ffscil.images.dataset import UNUSED, DataRequest, Dataset, LabelledImages, NamedSites, hold_out
 from ffscil.images.listing import FILE_LIMIT
 from ffscil.io import limits
 from ffscil.io.spellings import without_spelling
@@ -31,6 +31,8 @@ CLASS_LIMIT = 50_000
 
 @dataclass(frozen=True, slots=True)
 class ImageFile:
+    """An image's path, with all that its folders or its label file say about it."""
+
     path: str
     label: str
     split: str | None = None
@@ -39,17 +41,22 @@ class ImageFile:
 
 
 def _file_order(file: ImageFile) -> tuple[str, str]:
-    """Blind to suffixes, letter case and the way that a system spells accents, so that copies sort alike."""
+    """Give a sorting key that ignores suffixes, letter case and the way that a system spells accents."""
     stem = os.path.splitext(os.path.basename(file.path))[0]
     return unicodedata.normalize("NFC", stem).casefold(), file.path
 
 
 def sorted_classes(files: Sequence[ImageFile]) -> list[str]:
+    """List the files' classes by name, or by number if all are numbers. Two spellings of one name are refused."""
     names = sorted({file.label for file in files}, key=lambda name: (name.casefold(), name))
-    for first, second in pairwise(names):
-        if first.casefold() == second.casefold():
+    first_spellings: dict[str, str] = {}
+    for name in names:
+        if (first := first_spellings.setdefault(without_spelling(name), name)) != name:
             raise UserError(
-                f"The classes '{first}' and '{second}' differ only in letter case. Spell them alike, or rename one."
+                printable(
+                    f"The classes '{first}' and '{name}' differ only in letter case or spacing. Use one spelling if "
+                    "they are the same, or else names that differ in more than that."
+                )
             )
     return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
 
@@ -72,7 +79,7 @@ def _class_names(files: Sequence[ImageFile], order: Sequence[str], skipped: Sequ
 
 
 def _held_out(labels: np.ndarray, drawn: np.ndarray, share: float, originals: np.ndarray | None) -> np.ndarray:
-    """A share of each class, or as many as the loader has `drawn`, with all the copies of each image."""
+    """Hold out a share of each class, or as many as the loader has `drawn`, with all the copies of each image."""
     queues, wanted = [], []
     for label in np.unique(labels[labels != UNUSED]):
         rows = stream(SPLIT_SEED, f"held out {label}").permutation(np.flatnonzero(labels == label))
@@ -102,7 +109,7 @@ def _named_sites(files: Sequence[ImageFile], clients: Sequence[str]) -> NamedSit
 
 
 def _in_tasks(files: Sequence[ImageFile], names: list[str]) -> tuple[list[str], list[int] | None]:
-    """The classes in order of arrival, and how many each task has, if the files give more than one task."""
+    """Give the classes in order of arrival, and how many each task has, if the files give more than one task."""
     task_of = {file.label: file.task for file in files}
     sizes = [size for _, size in sorted(Counter(task_of.values()).items())]
     return (sorted(names, key=task_of.__getitem__), sizes) if len(sizes) > 1 else (names, None)
@@ -117,12 +124,14 @@ def dataset_from_files(
     *,
     is_whole_benchmark: bool = False,
     is_own_draw: bool = False,
+    is_users_data: bool = False,
 ) -> Dataset:
-    """Classes come by task, and then in `order`, or else sorted.
+    """Assemble a data set. Classes come by task, and then in `order`, or else sorted.
 
     Test images are the test split's, or else val's, or else held out.
     A whole benchmark with its split is taken as published, without a look at each image. The split of an own draw is
-    the loader's and not the data's, so it may change to keep copies together.
+    the loader's and not the data's, so it may change to keep copies together. Near copies count only in a user's
+    data, since a benchmark's split must stay as it is.
     """
     limits.require_at_most(len(files), FILE_LIMIT, "images", "The data", "Use a part of it.")
     skipped, notes = list(skipped), []
@@ -141,6 +150,10 @@ def dataset_from_files(
 
     summaries = [] if is_whole_benchmark and is_split and not is_own_draw else images.summaries()
     originals = first_copies([one.key for one in summaries])
+    if is_users_data:
+        originals, too_alike = with_near_copies(originals, summaries, labels)
+        if too_alike.any():
+            notes.append(f"{too_alike.sum()} images look so alike that resized copies among them cannot be told.")
     copies = originals if (originals != np.arange(len(originals))).any() else None
     if settings.skip_unreadable:
         suspects = np.flatnonzero([not one.key for one in summaries]) if summaries else np.arange(len(files))
@@ -170,7 +183,7 @@ def dataset_from_files(
 
 
 def shortfalls(dataset: Dataset, classes: int, train_images: int, test_images: int) -> list[str]:
-    """How a copy differs from the whole data set, which has these numbers of images in each class."""
+    """Say how a copy differs from the whole data set, which has these numbers of images in each class."""
     names = dataset.class_names
     found = []
     if len(names) != classes:

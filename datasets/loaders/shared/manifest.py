@@ -25,7 +25,8 @@ COLUMNS = {
 }
 
 
-def _folded(text: str) -> str:
+def folded(text: str) -> str:
+    """Reduce a file's name to what Windows and macOS compare."""
     return unicodedata.normalize("NFC", text).casefold()
 
 
@@ -43,7 +44,7 @@ def manifest_in(folder: Path) -> Path | None:
 
 
 def read_rows(manifest: Path, encoding: str = "") -> list[tuple[int, dict[str, str]]]:
-    """Each row that is not blank or a comment, with its line."""
+    """Read each row that is not blank or a comment, with its line."""
     rows = read_columns(manifest, COLUMNS, ("path", "label"), encoding)
     if rows is None:
         raise UserError(
@@ -55,15 +56,15 @@ def read_rows(manifest: Path, encoding: str = "") -> list[tuple[int, dict[str, s
 def read_manifest(manifest: Path, encoding: str = "") -> list[ImageFile]:
     @lru_cache(maxsize=64)
     def names_in(folder: str) -> dict[str, str]:
-        return {_folded(name): name for name in os.listdir(folder)} if os.path.isdir(folder) else {}
+        return {folded(name): name for name in os.listdir(folder)} if os.path.isdir(folder) else {}
 
     def located(entry: str) -> str | None:
-        """As Windows and macOS would find it: with backslashes, in any letter case."""
+        """Find a file as Windows and macOS would: with backslashes, in any letter case."""
         path = os.path.join(manifest.parent, os.path.expanduser(entry.replace("\\", "/")))
         if not os.path.isfile(path):
             path = Path(path).anchor if os.path.isabs(entry.replace("\\", "/")) else str(manifest.parent)
             for part in entry.replace("\\", "/").split("/"):
-                path = os.path.join(path, names_in(path).get(_folded(part), part))
+                path = os.path.join(path, names_in(path).get(folded(part), part))
         return os.path.normpath(path) if os.path.isfile(path) else None
 
     files: dict[str, ImageFile] = {}

@@ -1,0 +1,106 @@
+"""Noticing a table that names the images and was not read as labels, so that folders never stand in for its labels."""
+
+import os
+import re
+import sys
+import zipfile
+import zlib
+from bisect import bisect
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from urllib.parse import unquote
+
+from ffscil.errors import UserError
+from ffscil.images.cache import printable
+from ffscil.images.listing import SUFFIXES as IMAGE_SUFFIXES
+
+from .label_files import is_label_file
+from .label_tables import LABEL_SUFFIXES
+
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".ods")  # zip archives of XML
+SUFFIXES = (
+    *LABEL_SUFFIXES,
+    *WORKBOOK_SUFFIXES,
+    *(".txt", ".tab", ".lst", ".ndjson", ".manifest", ".xml", ".yaml", ".yml", ".xls"),
+    *(".arrow", ".feather", ".pkl", ".pickle", ".db", ".sqlite"),
+)
+SAMPLE_BYTES = 8_000_000
+MANY_NAMES = 10  # a README may show fewer as examples
+# A word in ASCII, with the suffix if it is an image's. So a table's encoding and separators make no difference.
+WORD = re.compile(rf"[a-z0-9_]*+(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})|[a-z0-9_]++")
+
+
+def _sample(path: str) -> bytes:
+    """Read the start of a table of any format, in a form in which its cells can be searched."""
+    if path.lower().endswith(".parquet"):
+        from pyarrow import ArrowException, parquet
+
+        with suppress(ArrowException, OSError, StopIteration), open(path, "rb") as file:
+            return str(next(parquet.ParquetFile(file).iter_batches(1000)).to_pydict()).encode()[:SAMPLE_BYTES]
+    if path.lower().endswith(WORKBOOK_SUFFIXES):
+        with suppress(zipfile.BadZipFile, zlib.error, RuntimeError), zipfile.ZipFile(path) as workbook:
+            parts = [name for name in workbook.namelist() if re.search(r"(Strings|sheet\d|content)\.xml$", name)]
+            return b" ".join(workbook.open(name).read(SAMPLE_BYTES) for name in parts[:10])
+    with open(path, "rb") as file:
+        return file.read(SAMPLE_BYTES)
+
+
+def _words(text: str) -> list[str]:
+    return WORD.findall(text.lower())
+
+
+def _stem(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def _last_words(names: Iterable[str]) -> Counter[str]:
+    return Counter(word for name in names for word in _words(name)[-1:])
+
+
+class ImageNames:
+    """The names of some images, to be looked for in the files beside them."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = sorted(paths)
+
+    @cached_property
+    def _names(self) -> Counter[str]:
+        return _last_words(map(os.path.basename, self._paths))
+
+    @cached_property
+    def _sidecar_stems(self) -> set[str]:
+        return {*map(_stem, self._paths), *map(os.path.basename, self._paths)}
+
+    def has_sidecar(self, path: str) -> bool:
+        """Say whether a file is named after one image, as 7.xml or 7.jpg.json is, and so describes only that one."""
+        return _stem(path) in self._sidecar_stems and not is_label_file(path)
+
+    def are_in(self, table: str) -> bool:
+        """Say whether a file names many of the images, or most of those in its own folder and below."""
+        text = _sample(table).replace(b"\0", b"").decode("latin-1")  # without its zeros, UTF-16 reads as ASCII
+        words = Counter(_words(re.sub(r"\\u[0-9a-f]{4}", " ", unquote(text))))
+        folder = os.path.join(os.path.dirname(table), "")
+        start, stop = (bisect(self._paths, folder + ending) for ending in ("", chr(sys.maxunicode)))
+        near = self._paths[start:stop] or self._paths
+        by_name, by_stem = (words & self._names).total(), 0
+        # Stems alone are weaker evidence, since any table of numbers has those of 1.png and 2.png.
+        if words.total() > (half := max(len(near) / 2, 1)):
+            by_stem = (words & _last_words(map(_stem, near))).total()
+        return by_name >= MANY_NAMES or max(by_name, by_stem) > half
+
+
+def require_no_unread_table(files: Sequence[str], images: Sequence[str]) -> None:
+    """Stop if one of these files is a table that names the `images`, which only their folders label."""
+    names = ImageNames(images)
+    for path in files if images else ():
+        if path.lower().endswith(SUFFIXES) and not names.has_sidecar(path) and names.are_in(path):
+            raise UserError(
+                printable(
+                    f"{path} names the images, and gives them no labels in a form that can be read, so their folders "
+                    "may not be their classes. If it holds the labels, save it as labels.csv, with the columns "
+                    "file_name and label and with paths from its own folder. If the folders are the classes, move it "
+                    "out of the data."
+                )
+            )
