@@ -20,9 +20,9 @@ from ffscil.errors import RunFailed, UserError
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.registry import built_in_methods
 from ffscil.runs.record import read_record
-from ffscil.sites import asking, messages
-from ffscil.sites.messages import Parcel
-from ffscil.sites.terms import agreed_plan, plan_for_sites
+from ffscil.sites import messages, transport
+from ffscil.sites.messages import Message
+from ffscil.sites.policy import agreed_plan, plan_for_sites
 from site_lab import HELD, SiteLab, plan_for
 
 BRIEF = {"split.few_shot_tasks": 1, "federation.rounds": 1, "federation.base_rounds": 1}
@@ -44,7 +44,7 @@ def clock(monkeypatch):
     """The server's time passes only while it pauses, by a second each time."""
     clock = SimpleNamespace(now=0)
     clock.monotonic, clock.sleep = lambda: clock.now, lambda _: setattr(clock, "now", clock.now + 1)
-    monkeypatch.setattr(asking, "time", clock)
+    monkeypatch.setattr(transport, "time", clock)
     monkeypatch.setattr(gc, "collect", lambda: 0)  # it only sharpens the memory meter, and takes longer than a toy run
     return clock
 
@@ -92,7 +92,7 @@ def with_another(monkeypatch, *hashes):
         vars(backbone).update(dict.fromkeys(hashes, "another"))
         return backbone
 
-    monkeypatch.setattr("ffscil.sites.member.load_backbone", loaded)
+    monkeypatch.setattr("ffscil.sites.client.load_backbone", loaded)
 
 
 def test_a_site_whose_processor_rounds_the_positions_differently_takes_part(sites, monkeypatch):
@@ -144,8 +144,8 @@ def test_a_manifest_that_names_sites_is_read_like_their_folders(sites):
     rows = [f"{path},{path.parent.name},{path.parts[-3]},{path.parts[-4]}" for path in sites.data.rglob("*.png")]
     (manifest := sites.folder / "all.csv").write_text("\n".join(["path,label,split,site", *rows]))
     fleet = sites.fleet()
-    for member in fleet.members.values():
-        member.data = manifest
+    for client in fleet.clients.values():
+        client.data = manifest
     real = sites.serve("fed-ncm", fleet)
     assert_equal(real, sites.simulate("fed-ncm", manifest))
     assert_equal(real, sites.simulate("fed-ncm"))
@@ -183,8 +183,8 @@ BAD_UPLOADS = {
     "another type": ("fed-dualp", with_tensor("keys", lambda keys: keys.double()), "malformed"),
     "empty": ("fed-dualp", lambda answer: replace(answer, tensors={}), "malformed"),
     "no safetensors": ("fed-ncm", lambda answer: Garbage(), "malformed"),
-    "another kind": ("fed-ncm", lambda answer: Parcel(messages.Finish()), "malformed"),
-    "a failure": ("fed-ncm", lambda answer: Parcel(messages.Declined(reason="failed")), "its step failed"),
+    "another kind": ("fed-ncm", lambda answer: Message(messages.Finish()), "malformed"),
+    "a failure": ("fed-ncm", lambda answer: Message(messages.Declined(reason="failed")), "its step failed"),
 }
 
 
@@ -253,14 +253,14 @@ def test_a_server_and_sites_that_are_killed_again_and_again_end_as_the_simulatio
 def test_a_group_is_sent_once_and_again_to_a_site_that_has_restarted(sites):
     def restart(name, request, answer):
         if name == "b" and isinstance(request, messages.Train) and request.exchange == 1:
-            fleet.members["b"] = sites.member("b")
+            fleet.clients["b"] = sites.client("b")
         return answer
 
     fleet, changes = sites.fleet(restart), {"split.few_shot_tasks": 1, "federation.base_rounds": 1}
     assert_equal(sites.serve("fed-ncm-lora", fleet, **changes), sites.simulate("fed-ncm-lora", **changes))
 
     def adapter_sent(site):
-        downloads = [parcel for name, parcel in fleet.sent if name == site and parcel.header.kind == "train"]
+        downloads = [message for name, message in fleet.sent if name == site and message.header.kind == "train"]
         return [(p.header.exchange, any(key.startswith("lora/") for key in p.tensors)) for p in downloads]
 
     assert adapter_sent("a") == [(0, True), (1, True), (2, False)]
@@ -295,7 +295,7 @@ def test_a_site_that_is_not_what_it_was_is_not_counted_twice(sites, loss, cause)
 
 def test_a_run_stops_with_its_checkpoint_when_no_site_answers(sites):
     def tamper(name, request, answer):
-        return Parcel(messages.Declined(reason="failed")) if getattr(request, "exchange", 0) == 2 else answer
+        return Message(messages.Declined(reason="failed")) if getattr(request, "exchange", 0) == 2 else answer
 
     with pytest.raises(RunFailed, match="No site gave a usable answer in task 1, round 1"):
         sites.serve("fed-ncm", sites.fleet(tamper))
@@ -308,7 +308,7 @@ def test_a_class_that_no_site_can_test_is_refused_before_training(sites):
     for start in (lambda: sites.serve("fed-ncm", fleet), lambda: sites.simulate("fed-ncm")):
         with pytest.raises(UserError, match="No site has a test image of the class 'class7'"):
             start()
-    assert "train" not in {parcel.header.kind for _, parcel in fleet.sent}
+    assert "train" not in {message.header.kind for _, message in fleet.sent}
 
 
 def test_deep_images_need_one_range_for_all_sites(sites):
@@ -327,9 +327,9 @@ def test_under_privacy_nothing_but_noisy_values_depends_on_the_training_images(s
     def outline(fleet):
         """All that left the sites, but for the values of uploads and the scores of the model."""
         return [
-            (name, parcel.header.model_dump_json(), {key: (t.shape, t.dtype) for key, t in parcel.tensors.items()})
-            for name, parcel in fleet.received
-            if parcel.header.kind != "scored"
+            (name, message.header.model_dump_json(), {key: (t.shape, t.dtype) for key, t in message.tensors.items()})
+            for name, message in fleet.received
+            if message.header.kind != "scored"
         ]
 
     fleets, changes = [sites.fleet()], PRIVATE | {"federation.rounds": 1, "federation.base_rounds": 1}
@@ -349,22 +349,22 @@ def test_under_privacy_nothing_but_noisy_values_depends_on_the_training_images(s
 
 
 def test_under_privacy_a_site_never_draws_noise_twice_for_its_images(sites):
-    fleet = sites.fleet(in_exchange("a", 0, lambda answer: Parcel(messages.Declined(reason="failed"))))
-    fleet.members["a"].answer = lambda p, answer=fleet.members["a"].answer: (
-        Parcel(messages.Nothing()) if p.header.kind == "finish" else answer(p)
+    fleet = sites.fleet(in_exchange("a", 0, lambda answer: Message(messages.Declined(reason="failed"))))
+    fleet.clients["a"].answer = lambda p, answer=fleet.clients["a"].answer: (
+        Message(messages.Nothing()) if p.header.kind == "finish" else answer(p)
     )
     sites.serve("fed-ncm", fleet, **PRIVATE)
-    asked = [parcel for name, parcel in fleet.sent if name == "a" and parcel.header.kind == "train"]
-    given = [parcel for name, parcel in fleet.received if name == "a" and parcel.header.kind == "upload"]
-    assert [bool(parcel.tensors) for parcel in given[:2]] == [True, False]  # though the first was not used
+    asked = [message for name, message in fleet.sent if name == "a" and message.header.kind == "train"]
+    given = [message for name, message in fleet.received if name == "a" and message.header.kind == "upload"]
+    assert [bool(message.tensors) for message in given[:2]] == [True, False]  # though the first was not used
 
-    restarted = sites.member("a")
+    restarted = sites.client("a")
     assert restarted.answer(asked[-2]).encoded() == given[-2].encoded()
     with pytest.raises(UserError, match="does not hold this site's state"):
         restarted.answer(asked[0])
     other_run = asked[0].header.terms.model_copy(update={"run": "0" * 32})
     with pytest.raises(UserError, match=r"spend privacy\.epsilon again"):
-        restarted.answer(Parcel(messages.Prepare(terms=other_run)))
+        restarted.answer(Message(messages.Prepare(terms=other_run)))
 
 
 def asked_with(method="lander", **changes):

@@ -20,15 +20,16 @@ import site_lab
 import toy
 from ffscil.errors import UserError
 from ffscil.runs.record import read_record
-from ffscil.sites import joining, keys, messages
-from ffscil.sites.address import Address, parse_address
-from ffscil.sites.asking import Asker
+from ffscil.sites import client as client_module
+from ffscil.sites import keys, messages
+from ffscil.sites.client import Link, take_part
 from ffscil.sites.flower import fleet as fleet_module
 from ffscil.sites.flower import node
 from ffscil.sites.flower.contents import MOST_HTTP_BYTES
 from ffscil.sites.flower.fleet import Fleet
-from ffscil.sites.joining import Line, take_part
-from ffscil.sites.messages import Parcel
+from ffscil.sites.messages import Message
+from ffscil.sites.names import Address, parse_address
+from ffscil.sites.transport import Requester
 from paths import ROOT
 from site_lab import HELD, SiteLab
 
@@ -39,7 +40,7 @@ PATIENCE = 120  # seconds; only a failing test waits so long
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(joining, "LONGEST_PAUSE", 0.1)
+    monkeypatch.setattr(client_module, "LONGEST_PAUSE", 0.1)
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +59,8 @@ def listening(key_dir, address=ANY_PORT, most_bytes=100 * MEGABYTE):
         yield fleet, bound
 
 
-def line_of(name, key_dir, address, most_bytes=100 * MEGABYTE):
-    return Line(address, keys.own_key(key_dir, name)[1], keys.trust_in_server(key_dir), most_bytes)
+def link_of(name, key_dir, address, most_bytes=100 * MEGABYTE):
+    return Link(address, keys.own_key(key_dir, name)[1], keys.trust_in_server(key_dir), most_bytes)
 
 
 def joined(line):
@@ -87,16 +88,16 @@ class Scripted:
     def __init__(self, script):
         self.script = script
 
-    def answer(self, parcel):
-        return Parcel(messages.Nothing()) if parcel.header.kind == "finish" else self.script(parcel)
+    def answer(self, message):
+        return Message(messages.Nothing()) if message.header.kind == "finish" else self.script(message)
 
 
 def ask(fleet, tensors=None):
-    return Asker(fleet, PATIENCE).ask(["a"], lambda *_: Parcel(messages.Nothing(), tensors or {}))
+    return Requester(fleet, PATIENCE).ask(["a"], lambda *_: Message(messages.Nothing(), tensors or {}))
 
 
 def finish(fleet, site):
-    Asker(fleet, PATIENCE).ask(["a"], lambda *_: Parcel(messages.Finish()))
+    Requester(fleet, PATIENCE).ask(["a"], lambda *_: Message(messages.Finish()))
     site.result(PATIENCE)
 
 
@@ -105,27 +106,27 @@ def test_a_run_over_tls_with_a_killed_site_and_a_killed_server_equals_the_simula
     changes = {"split.few_shot_tasks": 1}
 
     def dying_once(address):
-        member = lab.member("b")
+        client = lab.client("b")
 
-        def answer(parcel, honest=member.answer):
-            given = honest(parcel)
-            if getattr(parcel.header, "exchange", None) == 1:
+        def answer(message, honest=client.answer):
+            given = honest(message)
+            if getattr(message.header, "exchange", None) == 1:
                 raise toy.Killed
             return given
 
-        member.answer = answer
+        client.answer = answer
         with pytest.raises(toy.Killed):
-            take_part(member, line_of("b", key_dir, address))
-        take_part(lab.member("b"), line_of("b", key_dir, address))
+            take_part(client, link_of("b", key_dir, address))
+        take_part(lab.client("b"), link_of("b", key_dir, address))
 
     with listening(key_dir) as (fleet, address):
-        sites = [in_thread(take_part, lab.member(name), line_of(name, key_dir, address)) for name in "ac"]
+        sites = [in_thread(take_part, lab.client(name), link_of(name, key_dir, address)) for name in "ac"]
         sites.append(in_thread(dying_once, address))
 
-        def dying_send(name, parcel, send=fleet.send):
-            if parcel.header.kind == "score":
+        def dying_send(name, message, send=fleet.send):
+            if message.header.kind == "score":
                 raise toy.Killed
-            return send(name, parcel)
+            return send(name, message)
 
         fleet.send = dying_send
         with pytest.raises(toy.Killed):
@@ -160,7 +161,7 @@ def test_an_unknown_site_is_refused(key_dir, tmp_path, capsys):
     with listening(key_dir) as (fleet, address):
         for key in (keys.own_key(tmp_path, None)[1], keys.key_from_name("a")):
             with pytest.raises(UserError, match="does not know this site"):
-                take_part(Scripted(None), Line(address, key, keys.trust_in_server(tmp_path), MEGABYTE))
+                take_part(Scripted(None), Link(address, key, keys.trust_in_server(tmp_path), MEGABYTE))
         assert not fleet.is_online("a")
     assert "Refused an unknown site at 127.0.0.1." in capsys.readouterr().err
 
@@ -170,7 +171,7 @@ def test_a_known_public_key_is_no_use_without_its_private_half(key_dir, monkeypa
     monkeypatch.setattr(node, "NodeAuthHttpInterceptor", lambda _, public: honest(keys.key_from_name("a"), public))
     with listening(key_dir) as (fleet, address):
         with pytest.raises(UserError, match="refuses this site's signed time"):
-            take_part(Scripted(None), line_of("a", key_dir, address))
+            take_part(Scripted(None), link_of("a", key_dir, address))
         assert fleet.joins("a") == 0
 
 
@@ -181,16 +182,16 @@ def test_a_site_refuses_a_server_that_is_not_the_one_in_its_certificate(key_dir,
     trusted = keys.trust_in_server(key_dir if fault == "another certificate" else tmp_path)
     with listening(tmp_path) as (fleet, address):
         with pytest.raises(UserError, match=r"is not the one in this site's server\.crt"):
-            take_part(Scripted(None), Line(address, keys.own_key(key_dir, "a")[1], trusted, MEGABYTE))
+            take_part(Scripted(None), Link(address, keys.own_key(key_dir, "a")[1], trusted, MEGABYTE))
         assert fleet.joins("a") == 0
 
 
 def test_keys_on_one_side_only_are_named_as_the_cause(key_dir):
     with listening(key_dir) as (_, address), pytest.raises(node.Unreachable, match="has --keys and this site has none"):
-        joined(Line(address, keys.key_from_name("a"), None, MEGABYTE)).__enter__()
+        joined(Link(address, keys.key_from_name("a"), None, MEGABYTE)).__enter__()
     plain = Fleet(keys.known_sites(key_dir), MEGABYTE)
     with plain.listening(ANY_PORT, None) as address, pytest.raises(UserError, match="does not use TLS"):
-        take_part(Scripted(None), line_of("a", key_dir, address))
+        take_part(Scripted(None), link_of("a", key_dir, address))
 
 
 def test_the_server_opens_one_port_with_the_fleet_api_alone_and_starts_no_process(key_dir):
@@ -198,7 +199,7 @@ def test_the_server_opens_one_port_with_the_fleet_api_alone_and_starts_no_proces
         return {tuple(c.laddr) for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}
 
     before, children = ports(), psutil.Process().children()
-    with listening(key_dir) as (_, address), joined(line_of("a", key_dir, address)):
+    with listening(key_dir) as (_, address), joined(link_of("a", key_dir, address)):
         assert ports() - before == {("127.0.0.1", address.port)}
         assert set(psutil.Process().children()) <= set(children)
         headers = {"content-type": "application/protobuf"}
@@ -231,7 +232,7 @@ def test_tensors_of_every_type_and_of_many_chunks_arrive_whole_and_leave_nothing
     tensors = {str(kind): torch.arange(6).to(kind) for kind in (torch.bfloat16, torch.float64, torch.bool, torch.int8)}
     tensors |= {"large": torch.randn(3 * MEGABYTE), "empty": torch.zeros(0, 3), "a/b: c": torch.tensor(1.5)}
     with listening(key_dir) as (fleet, address):
-        site = in_thread(take_part, Scripted(lambda parcel: parcel), line_of("a", key_dir, address))
+        site = in_thread(take_part, Scripted(lambda message: message), link_of("a", key_dir, address))
         echoed = ask(fleet, tensors).given["a"].tensors
         finish(fleet, site)
         assert len(fleet._state.object_store) == fleet._state.num_message_ins() == fleet._state.num_message_res() == 0
@@ -243,8 +244,8 @@ def test_tensors_of_every_type_and_of_many_chunks_arrive_whole_and_leave_nothing
 def test_an_upload_over_the_limit_is_skipped(key_dir, make):
     uploads = iter([{"x": make(5 * MEGABYTE)}, {"x": torch.ones(1)}])
     with listening(key_dir, most_bytes=16 * MEGABYTE) as (fleet, address):
-        member = Scripted(lambda _: Parcel(messages.Nothing(), next(uploads)))
-        site = in_thread(take_part, member, line_of("a", key_dir, address))
+        client = Scripted(lambda _: Message(messages.Nothing(), next(uploads)))
+        site = in_thread(take_part, client, link_of("a", key_dir, address))
         assert ask(fleet).missing == {"a": "its message is over the limit of 16 MB"}
         assert ask(fleet).given["a"].tensors == {"x": 1}
         finish(fleet, site)
@@ -252,7 +253,7 @@ def test_an_upload_over_the_limit_is_skipped(key_dir, make):
 
 def test_a_download_over_a_sites_limit_is_declined_and_one_over_the_servers_is_an_error(key_dir):
     with listening(key_dir, most_bytes=MEGABYTE) as (fleet, address):
-        site = in_thread(take_part, Scripted(None), line_of("a", key_dir, address, most_bytes=10_000))
+        site = in_thread(take_part, Scripted(None), link_of("a", key_dir, address, most_bytes=10_000))
         assert ask(fleet, {"x": torch.randn(10_000)}).missing == {"a": "the message is over its size limit"}
         with pytest.raises(UserError, match="larger than --max-message"):
             ask(fleet, {"x": torch.zeros(MEGABYTE)})
@@ -262,15 +263,15 @@ def test_a_download_over_a_sites_limit_is_declined_and_one_over_the_servers_is_a
 def test_a_late_answer_is_dropped_and_its_site_takes_part_again(key_dir):
     deadline_passed = threading.Event()
 
-    def slow_echo(parcel):
-        asker.deadline = 0
+    def slow_echo(message):
+        requester.deadline = 0
         deadline_passed.wait(PATIENCE)
-        return parcel
+        return message
 
     with listening(key_dir) as (fleet, address):
-        site = in_thread(take_part, Scripted(slow_echo), line_of("a", key_dir, address))
-        asker = Asker(fleet, PATIENCE)
-        late = asker.ask(["a"], lambda *_: Parcel(messages.Nothing(), {"round": torch.tensor(1)}))
+        site = in_thread(take_part, Scripted(slow_echo), link_of("a", key_dir, address))
+        requester = Requester(fleet, PATIENCE)
+        late = requester.ask(["a"], lambda *_: Message(messages.Nothing(), {"round": torch.tensor(1)}))
         assert late.missing == {"a": "it missed the deadline of 0 seconds"}
         deadline_passed.set()
         assert ask(fleet, {"round": torch.tensor(2)}).given["a"].tensors == {"round": 2}
@@ -278,9 +279,9 @@ def test_a_late_answer_is_dropped_and_its_site_takes_part_again(key_dir):
 
 
 def test_a_second_process_takes_a_sites_place_only_when_the_first_is_silent(key_dir, monkeypatch):
-    monkeypatch.setattr(joining, "MOST_SECONDS_FOR_PLACE", 0.0)
+    monkeypatch.setattr(client_module, "MOST_SECONDS_FOR_PLACE", 0.0)
     monkeypatch.setattr(fleet_module, "SILENT_SECONDS", PATIENCE)
-    with listening(key_dir) as (fleet, address), joined(line := line_of("a", key_dir, address)):
+    with listening(key_dir) as (fleet, address), joined(line := link_of("a", key_dir, address)):
         with pytest.raises(UserError, match="Another process is connected"):
             take_part(Scripted(None), line)
         monkeypatch.setattr(fleet_module, "SILENT_SECONDS", 0.0)

@@ -9,11 +9,10 @@ import numpy as np
 import toy
 from ffscil.plan import plan_run
 from ffscil.runs.runner import prepare
-from ffscil.sites.joining import _answer_or_failure
-from ffscil.sites.member import Member
-from ffscil.sites.messages import Declined, Parcel, decoded
-from ffscil.sites.refusals import Refusal
-from ffscil.sites.serving import Service
+from ffscil.sites.client import SiteClient, _answer_or_failure
+from ffscil.sites.messages import Declined, Message, decoded
+from ffscil.sites.policy import Refusal
+from ffscil.sites.server import SiteServer
 
 # Task 0 has the classes 0 to 3, task 1 has 4 and 5, and task 2 has 6 and 7. Only c has 7, and b has none of task 2.
 HELD = {"a": [0, 1, 2, 4, 6], "b": [0, 2, 3, 4, 5], "c": [1, 3, 5, 6, 7]}
@@ -37,17 +36,17 @@ def plan_for(method, **changes):
     return plan_run(method, "demo", "sites", toy.settings_for(method, **SETTINGS | changes))
 
 
-class TakingTurns(Member):
-    def answer(self, parcel):
+class TakingTurns(SiteClient):
+    def answer(self, message):
         with ONE_AT_A_TIME:
-            return super().answer(parcel)
+            return super().answer(message)
 
 
 class DirectFleet:
     """`tamper(site, request, answer)` gives what arrives in place of an answer; None is nothing at all."""
 
-    def __init__(self, members, tamper=None):
-        self.members, self.names = members, list(members)
+    def __init__(self, clients, tamper=None):
+        self.clients, self.names = clients, list(clients)
         self.tamper = tamper or (lambda site, request, answer: answer)
         self.away, self.sent, self.received, self.refusals = set(), [], [], []
         self._answers = {}
@@ -58,15 +57,15 @@ class DirectFleet:
     def joins(self, name):
         return 1
 
-    def send(self, name, parcel):
-        self.sent.append((name, parcel))
+    def send(self, name, message):
+        self.sent.append((name, message))
         try:
-            answer = _answer_or_failure(self.members[name], decoded(parcel.encoded()))
+            answer = _answer_or_failure(self.clients[name], decoded(message.encoded()))
         except Refusal as refusal:
             self.refusals.append(str(refusal))
-            answer = Parcel(Declined(reason=refusal.reason))
+            answer = Message(Declined(reason=refusal.reason))
         self.received.append((name, answer))
-        self._answers[name] = self.tamper(name, parcel.header, answer)
+        self._answers[name] = self.tamper(name, message.header, answer)
         return True
 
     def answer(self, name):
@@ -82,15 +81,15 @@ class SiteLab:
         self.data, self.folder = data, Path(folder)
         self.results = self.folder / "real"
 
-    def member(self, name, **given):
+    def client(self, name, **given):
         own = {"device": "cpu"} | given.pop("own_settings", {})
         return TakingTurns(name, self.data / name, self.folder / "state" / name, own, **given)
 
     def fleet(self, tamper=None):
-        return DirectFleet({name: self.member(name) for name in sorted(HELD)}, tamper)
+        return DirectFleet({name: self.client(name) for name in sorted(HELD)}, tamper)
 
     def serve(self, method, fleet=None, deadline=600, classes=(), **changes):
-        return Service(plan_for(method, **changes), self.results, fleet or self.fleet(), deadline, classes).serve()
+        return SiteServer(plan_for(method, **changes), self.results, fleet or self.fleet(), deadline, classes).serve()
 
     def simulate(self, method, data=None, **changes):
         return prepare(plan_for(method, **changes), data or self.data, self.folder / "simulated").execute()

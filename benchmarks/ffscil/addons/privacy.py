@@ -5,7 +5,8 @@ which every value is either noisy or a constant.
 """
 
 import os
-from dataclasses import replace
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -21,7 +22,6 @@ from ffscil.addons.noise import (
     noisy_report,
     pooled_report,
 )
-from ffscil.addons.releases import Releases, planned_releases
 from ffscil.backbones.cnn import FunctionalCNN
 from ffscil.errors import RunFailed, UserError
 from ffscil.maths import mean_of
@@ -35,6 +35,47 @@ from ffscil.tensors import Tensors, group_of, grouped, value_count
 # The two groups of a site's private state. The ledger notes what the site has released.
 LEDGER, OF_METHOD = "ledger", "method"
 LAST_ANSWERED = "last answered"  # the task's index, and the phase's position in it
+
+
+@dataclass(frozen=True)
+class Releases:
+    most: int  # the most noisy uploads, of all clients together, that one image can affect
+    # Where clients share images: by phase and client, the classes whose statistics that client alone reports.
+    reporters: dict[tuple[Phase, int], list[int]]
+
+
+def planned_releases(method: Method, task: Task, partition: Partition | None) -> Releases:
+    uploads = {phase: upload for phase in method.phases(task) if (upload := method.describe_upload(phase))}
+    training = [phase for phase, upload in uploads.items() if upload.trained]
+    reporting = [phase for phase, upload in uploads.items() if upload.features]
+    reports = len({phase.name for phase in reporting})  # an image enters one report under each name
+    if not task.shared_images:
+        return Releases(len(training) + reports, {})  # its one holder may be drawn in every round
+    if partition is None:
+        raise ValueError("Only simulated clients can share images.")
+    return Releases(_most_updates(training, partition) + reports, _reporters(reporting, partition))
+
+
+def _most_updates(training: list[Phase], partition: Partition) -> int:
+    """Of any class. A client that has once held a class counts from then on, as its private state may remember it."""
+    held: dict[int, set[int]] = defaultdict(set)
+    updates: Counter[int] = Counter()
+    for phase in training:
+        for client, classes in partition.audience(phase.task, phase.round, phase.audience).items():
+            held[client].update(classes)
+            updates.update(held[client])
+    return max(updates.values(), default=0)
+
+
+def _reporters(reporting: list[Phase], partition: Partition) -> dict[tuple[Phase, int], list[int]]:
+    """The first client that is dealt a class reports it."""
+    reporters = {}
+    reported: dict[str, set[int]] = defaultdict(set)
+    for phase in reporting:
+        for client, classes in partition.audience(phase.task, phase.round, phase.audience).items():
+            reporters[phase, client] = [label for label in classes if label not in reported[phase.name]]
+            reported[phase.name].update(classes)
+    return reporters
 
 
 def length(tensors: Tensors) -> float:

@@ -23,8 +23,7 @@ from ffscil.io.locks import file_lock
 from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import parse_assignments, with_dotted_keys
 from ffscil.registry import find_method
-from ffscil.sites.address import Address, parse_address
-from ffscil.sites.names import numbered_sites, read_class_list, site_name
+from ffscil.sites.names import Address, numbered_sites, parse_address, read_class_list, site_name
 
 MOST_DEADLINE_SECONDS = 10**7
 MOST_MESSAGE_MEGABYTES = 100_000
@@ -78,10 +77,10 @@ def serve(args: Namespace) -> None:
     classes = read_class_list(args.classes, plan.settings.data.encoding) if args.classes else []
     import_networks()
     from ffscil.sites.flower.fleet import Fleet
-    from ffscil.sites.serving import Service
+    from ffscil.sites.server import SiteServer
 
     fleet = Fleet(admitted, most_bytes)
-    service = Service(plan, args.results, fleet, args.deadline, classes)
+    service = SiteServer(plan, args.results, fleet, args.deadline, classes)
     with fleet.listening(address, tls) as bound:
         say(f"Listening on {bound}, " + ("with TLS and the sites' keys." if tls else "without TLS, for this machine."))
         directory = service.serve()
@@ -112,10 +111,11 @@ def site(args: Namespace) -> None:
 
     with file_lock(state / ".lock", refuse_second_process):
         import_networks()
-        from ffscil.sites.joining import Line, take_part
-        from ffscil.sites.member import Member
+        from ffscil.sites.client import Link, SiteClient, take_part
 
-        take_part(Member(name, args.data, state, own_settings, methods, args.stay), Line(address, key, tls, most_bytes))
+        take_part(
+            SiteClient(name, args.data, state, own_settings, methods, args.stay), Link(address, key, tls, most_bytes)
+        )
 
 
 def server_keys(args: Namespace) -> None:

@@ -9,8 +9,8 @@ import torch
 
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.io.files import write_atomic
-from ffscil.sites.messages import Malformed, Parcel, decoded
-from ffscil.sites.refusals import Refusal, refusing
+from ffscil.sites.messages import Malformed, Message, decoded
+from ffscil.sites.policy import Refusal, refusing
 
 TERMS_FILE = "terms.json"
 CHECKPOINT_DIR = "checkpoint"
@@ -38,7 +38,7 @@ class Journal:
                 "the server start a new run in another --results folder.",
             )
 
-    def answer(self, exchange: int, last_used: int | None, compute: Callable[[Checkpoint], Parcel]) -> Parcel:
+    def answer(self, exchange: int, last_used: int | None, compute: Callable[[Checkpoint], Message]) -> Message:
         """An exchange that is asked for again gets the same answer, so privacy noise is never drawn twice."""
         done, answered = self.folder / str(exchange), self._answered()
         if exchange in answered:
@@ -58,14 +58,14 @@ class Journal:
         if last_used is not None:
             self._checkpoint(self.folder / str(last_used)).copy_to(draft / CHECKPOINT_DIR)
         checkpoint = self._checkpoint(draft)
-        parcel = compute(checkpoint)
+        message = compute(checkpoint)
         checkpoint.commit({}, 0, 0)
-        for name, content in parcel.encoded().items():
+        for name, content in message.encoded().items():
             write_atomic(draft / name, content)
         draft.rename(done)
         for stale in set(answered) - kept:
             shutil.rmtree(self.folder / str(stale))
-        return parcel
+        return message
 
     def _answered(self) -> list[int]:
         return [int(path.name) for path in self.folder.iterdir() if path.name.isdecimal()]
@@ -76,7 +76,7 @@ class Journal:
             checkpoint.verify()
         return checkpoint
 
-    def _stored(self, folder: Path) -> Parcel:
+    def _stored(self, folder: Path) -> Message:
         try:
             return decoded({path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()})
         except Malformed as error:

@@ -146,7 +146,7 @@ class TooLarge(Malformed):
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Message:
     header: Request | Answer
     tensors: Tensors = field(default_factory=dict)
 
@@ -157,11 +157,11 @@ class Parcel:
         return parts
 
 
-def decoded(parts: dict[str, bytes]) -> Parcel:
+def decoded(parts: dict[str, bytes]) -> Message:
     try:
         header = _headers.validate_json(parts["header"])
         tensors = load(parts["tensors"]) if "tensors" in parts else {}
     except Exception as error:  # the two parsers raise many kinds
         raise Malformed("its message is malformed") from error
     # Copies are aligned in memory like fresh tensors, which some kernels' rounding depends on.
-    return Parcel(header, {name: tensors[name].clone() for name in sorted(tensors)})
+    return Message(header, {name: tensors[name].clone() for name in sorted(tensors)})

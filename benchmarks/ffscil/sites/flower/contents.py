@@ -1,8 +1,9 @@
-"""Our parcels as the contents of Flower's messages, which travel as a tree of objects of at most 5 MB each."""
+"""Our messages as the contents of Flower's messages, which travel as a tree of objects of at most 5 MB each."""
 
 import json
 
-from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import Message as FlowerMessage
 from flwr.supercore.inflatable.inflatable_object import (
     get_object_body,
     get_object_children_ids_from_object_content,
@@ -11,7 +12,7 @@ from flwr.supercore.inflatable.inflatable_object import (
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 
 from ffscil.io import limits
-from ffscil.sites.messages import Malformed, Parcel, TooLarge, decoded
+from ffscil.sites.messages import Malformed, Message, TooLarge, decoded
 
 RECORD = "parcel"
 MOST_HTTP_BYTES = 6 * limits.MEGABYTE  # of one request or response
@@ -21,7 +22,7 @@ def too_large(most_bytes: int) -> TooLarge:
     return TooLarge(f"its message is over the limit of {most_bytes / limits.MEGABYTE:g} MB")
 
 
-def as_content(parcel: Parcel, most_bytes: int) -> RecordDict:
+def as_content(parcel: Message, most_bytes: int) -> RecordDict:
     parts = parcel.encoded()
     if sum(map(len, parts.values())) > most_bytes:
         raise too_large(most_bytes)
@@ -29,12 +30,12 @@ def as_content(parcel: Parcel, most_bytes: int) -> RecordDict:
     return RecordDict({RECORD: ArrayRecord(arrays)})
 
 
-def as_parcel(message_id: str, objects: dict[str, bytes], most_bytes: int) -> Parcel:
+def as_message(message_id: str, objects: dict[str, bytes], most_bytes: int) -> Message:
     try:
         size = sum(_array_bytes(content, objects) for content in objects.values())
         if size <= most_bytes:
             message = inflate_object_from_contents(message_id, objects)
-            assert isinstance(message, Message)
+            assert isinstance(message, FlowerMessage)
             parts = {name: array.data for name, array in message.content.array_records[RECORD].items()}
     except Exception as error:  # Flower's parsers raise many kinds
         raise Malformed("its message is malformed") from error

@@ -37,9 +37,9 @@ from starlette.middleware.base import BaseHTTPMiddleware
 
 from ffscil.errors import UserError
 from ffscil.io.console import say
-from ffscil.sites.address import Address
-from ffscil.sites.flower.contents import MOST_HTTP_BYTES, as_content, as_parcel, too_large
-from ffscil.sites.messages import Malformed, Parcel
+from ffscil.sites.flower.contents import MOST_HTTP_BYTES, as_content, as_message, too_large
+from ffscil.sites.messages import Malformed, Message
+from ffscil.sites.names import Address
 
 SILENT_SECONDS = 5.0  # after so long without a heartbeat a site counts as away, and a new process may take its place
 REFUSAL_NOTICE_SECONDS = 10.0
@@ -153,7 +153,7 @@ class Fleet:
     def joins(self, name: str) -> int:
         return self._nodes[name].joins
 
-    def send(self, name: str, parcel: Parcel) -> bool:
+    def send(self, name: str, parcel: Message) -> bool:
         """Whether Flower took it, which it does only for a site that has joined."""
         self.withdraw(name)
         node, store = self._nodes[name], self._state.object_store
@@ -176,7 +176,7 @@ class Fleet:
                 store.put(object_id, objects[object_id].deflate())
         return self._state.store_message_ins(remove_content_from_message(message)) is not None
 
-    def answer(self, name: str) -> Parcel | None:
+    def answer(self, name: str) -> Message | None:
         """To the open request, once all of it has arrived."""
         node, store = self._nodes[name], self._state.object_store
         if node.pushed_bytes > self.most_bytes:
@@ -189,7 +189,7 @@ class Fleet:
                 raise Malformed("its message is malformed")
             ids = [tree.object_id for tree in iterate_object_tree(store.get_object_tree(answer_id))]
         objects = {object_id: store.get(object_id) or b"" for object_id in ids}
-        return as_parcel(answer_id, objects, self.most_bytes) if all(objects.values()) else None
+        return as_message(answer_id, objects, self.most_bytes) if all(objects.values()) else None
 
     def withdraw(self, name: str) -> None:
         """Forget the open request. An answer that comes later is dropped."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.app import Message
+from flwr.app import Message as FlowerMessage
 from flwr.app.message import remove_content_from_message
 from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL
 from flwr.common.serde import message_from_proto, message_to_proto
@@ -32,10 +32,10 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from ffscil.errors import UserError
-from ffscil.sites.address import Address
-from ffscil.sites.flower.contents import MOST_HTTP_BYTES, as_content, as_parcel, too_large
+from ffscil.sites.flower.contents import MOST_HTTP_BYTES, as_content, as_message, too_large
 from ffscil.sites.keys import CERTIFICATE, public_bytes
-from ffscil.sites.messages import Parcel
+from ffscil.sites.messages import Message
+from ffscil.sites.names import Address
 
 HEARTBEAT_SECONDS = 1.0
 TIMEOUT_SECONDS = 60.0  # of silence within one request
@@ -57,7 +57,7 @@ class Withdrawn(Exception):
 class Delivery:
     """A request whose contents are still on the server."""
 
-    message: Message
+    message: FlowerMessage
     tree: ObjectTree
 
 
@@ -95,7 +95,7 @@ class Connection:
         except (ValueError, LookupError) as error:
             raise Unreachable("its response is malformed") from error
 
-    def open(self, delivery: Delivery) -> Parcel:
+    def open(self, delivery: Delivery) -> Message:
         pull = make_pull_object_fn_protobuf(self._client.PullObject, self._node, delivery.message.metadata.run_id)
         objects, size = {}, 0
         for tree in iterate_object_tree(delivery.tree):
@@ -106,10 +106,10 @@ class Connection:
             size += len(objects[tree.object_id])
             if size > self._most_bytes:
                 raise too_large(self._most_bytes)
-        return as_parcel(delivery.tree.object_id, objects, self._most_bytes)
+        return as_message(delivery.tree.object_id, objects, self._most_bytes)
 
-    def answer(self, delivery: Delivery, parcel: Parcel) -> None:
-        message = Message(as_content(parcel, self._most_bytes), reply_to=delivery.message)
+    def answer(self, delivery: Delivery, parcel: Message) -> None:
+        message = FlowerMessage(as_content(parcel, self._most_bytes), reply_to=delivery.message)
         with no_object_id_recompute():
             message.metadata.__dict__["_message_id"] = message.object_id
             objects, tree = get_all_nested_objects(message), get_object_tree(message)

@@ -23,13 +23,12 @@ from ffscil.protocol.sizes import chosen_split_remark
 from ffscil.registry import showing_plugin_errors
 from ffscil.runs.runner import Run, prepare
 from ffscil.sites import messages
-from ffscil.sites.asking import Asker
 from ffscil.sites.flower.fleet import Fleet
-from ffscil.sites.messages import Parcel
-from ffscil.sites.remote import RemoteSites
+from ffscil.sites.messages import Message
+from ffscil.sites.policy import plan_for_sites
 from ffscil.sites.roster import Roster, stored_roster
 from ffscil.sites.screening import MALFORMED, ScreeningServer
-from ffscil.sites.terms import plan_for_sites
+from ffscil.sites.transport import RemoteSites, Requester
 from ffscil.tasks import Task
 
 SERVING_DIR = ".serving"  # for each unfinished run, the name of its directory
@@ -37,7 +36,7 @@ FAREWELL_SECONDS = 20.0
 
 
 @dataclass
-class Narrator:
+class ConsoleProgress:
     history: History
     last_step: str = ""
 
@@ -50,14 +49,14 @@ class Narrator:
         say(f"Task {task.index}: {self.history.metrics_at(task.index, STRICT)['accuracy']:.2f}% right")
 
 
-class Service:
+class SiteServer:
     def __init__(
         self, plan: RunPlan, results: Path, fleet: Fleet, deadline: float, classes: Sequence[str] = ()
     ) -> None:
         """It checks all that can be checked before a site has joined. Without `classes`, the sites name them."""
         require_writable(results, "--results")
         self.plan, self.fleet, self.classes = plan, fleet, list(classes)
-        self.asker, self.told = Asker(fleet, deadline), plan_for_sites(plan)
+        self.requester, self.told = Requester(fleet, deadline), plan_for_sites(plan)
         blank = without_images(fleet.names, ["a", "b"], plan.settings.data), ""
         self.blank_run = prepare(plan, None, results, {(plan.dataset, plan.settings.data): blank})
         self.pointer = results / SERVING_DIR / hash_json([self.told.model_dump(), fleet.names, self.classes])
@@ -72,7 +71,7 @@ class Service:
             else:
                 self._train(run, stored_roster(run.directory) or roster)
             self.pointer.unlink(missing_ok=True)
-        replace(self.asker, deadline=FAREWELL_SECONDS).ask(self.fleet.names, lambda *_: Parcel(messages.Finish()))
+        replace(self.requester, deadline=FAREWELL_SECONDS).ask(self.fleet.names, lambda *_: Message(messages.Finish()))
         return run.directory
 
     def _unfinished(self) -> Roster | None:
@@ -83,8 +82,8 @@ class Service:
 
     def _introduced(self) -> Roster:
         names = self.fleet.names
-        say(f"Waiting up to {self.asker.deadline:g} seconds for these sites: {some_of(names)}.")
-        answers = self.asker.ask(names, lambda *_: Parcel(messages.Introduce(plan=self.told)), patient=True)
+        say(f"Waiting up to {self.requester.deadline:g} seconds for these sites: {some_of(names)}.")
+        answers = self.requester.ask(names, lambda *_: Message(messages.Introduce(plan=self.told)), patient=True)
         present = {}
         for name, answer in sorted(answers.given.items()):
             if isinstance(answer.header, messages.Introduction):
@@ -103,7 +102,7 @@ class Service:
             say(f"Site {name} is not ready: {reason}. It may join later.")
         if not present:
             raise RunFailed(
-                f"No site was ready within {self.asker.deadline:g} seconds. Start `ffscil site` on each, look at its "
+                f"No site was ready within {self.requester.deadline:g} seconds. Start `ffscil site` on each, look at its "
                 "messages, and repeat this command."
             )
 
@@ -123,7 +122,7 @@ class Service:
         else:
             self._prepare(sites)
         write_atomic(self.pointer, run.directory.name)
-        for _ in run_rounds(server, method, sites, Narrator(checkpoint.manifest.history)):
+        for _ in run_rounds(server, method, sites, ConsoleProgress(checkpoint.manifest.history)):
             pass
         holdings = [sites.holdings(task) for task in method.shape.tasks]
         notes = [*server.add_ons.notes(is_real=True), *roster.notes()]
@@ -146,10 +145,12 @@ class Service:
                 weights_hash=hash_on_any_processor(method.backbone),
             )
 
-        return RemoteSites(server, self.asker, roster, run.directory, terms, partition, settings.evaluation)
+        return RemoteSites(server, self.requester, roster, run.directory, terms, partition, settings.evaluation)
 
     def _prepare(self, sites: RemoteSites) -> None:
-        missing = sites.prepare([name for name in self.fleet.names if name not in self.asker.given_up], patient=True)
+        missing = sites.prepare(
+            [name for name in self.fleet.names if name not in self.requester.given_up], patient=True
+        )
         ready = list(sites.roster.ready.values())
         self._go_on_without(missing, len(ready))
         if len(ready) == len(self.fleet.names):  # otherwise a late site may still bring the images

@@ -1,12 +1,13 @@
-"""The transport to real sites. A site that gives no usable answer is skipped and named, and the run goes on."""
+"""The server's transport to real sites. A site that gives no usable answer is skipped and named."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ffscil.errors import RunFailed
+from ffscil.errors import RunFailed, UserError
 from ffscil.federation.transport import Holdings, Reply
-from ffscil.io.console import say
+from ffscil.io.console import say, some_of
 from ffscil.method import Phase
 from ffscil.protocol.evaluation import LOSS_CAP
 from ffscil.protocol.history import Exchange, Session
@@ -15,18 +16,96 @@ from ffscil.protocol.partition import Partition
 from ffscil.protocol.site_counts import added
 from ffscil.settings import EvaluationSettings
 from ffscil.sites import messages
-from ffscil.sites.asking import AWAY, Answers, Asker
-from ffscil.sites.messages import Parcel, Terms
+from ffscil.sites.flower.fleet import Fleet
+from ffscil.sites.messages import REASONS, Declined, Malformed, Message, SendAll, Terms, TooLarge
 from ffscil.sites.roster import Roster
 from ffscil.sites.screening import MALFORMED, ScreeningServer
 from ffscil.tasks import Shape, Task
 from ffscil.tensors import Tensors, by_group, byte_count, detached_on_device, digest
 
+PAUSE_SECONDS = 0.02
+NOTICE_SECONDS = 30.0
+AWAY = "it is not connected"
+
+# From a site's name, and whether it can be taken to have its earlier downloads.
+Requests = Callable[[str, bool], Message]
+
+
+@dataclass
+class Answers:
+    given: dict[str, Message] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)  # with the reason
+
+
+@dataclass
+class Requester:
+    fleet: Fleet
+    deadline: float  # seconds, for each request
+    given_up: set[str] = field(default_factory=set)  # they missed an answer, so they are waited for only if connected
+
+    def ask(self, names: Sequence[str], requests: Requests, patient: bool = False) -> Answers:
+        """A site that comes back in time is asked again. If `patient`, so is one that declined and came back."""
+        answers, began = Answers(), time.monotonic()
+        waiting: dict[str, int | None] = dict.fromkeys(names)  # with the site's process that was asked, by its join
+        notice_at = began + NOTICE_SECONDS
+        while waiting and time.monotonic() < began + self.deadline:
+            for name in list(waiting):
+                try:
+                    if answer := self._look(name, waiting, requests):
+                        answers.given[name] = answer
+                        answers.missing.pop(name, None)
+                        del waiting[name]
+                except Malformed as error:
+                    answers.missing[name] = str(error)
+                    self.fleet.withdraw(name)
+                    if patient:
+                        say(f"Site {name} cannot take part yet: {error}. Its own messages say more.")
+                    else:
+                        del waiting[name]
+            if waiting and time.monotonic() > notice_at:
+                left = began + self.deadline - time.monotonic()
+                say(f"Waiting for {some_of(list(waiting))}, for {left:.0f} more seconds at most.")
+                notice_at += notice_at - began
+            time.sleep(PAUSE_SECONDS)
+        for name in waiting:
+            late = f"it missed the deadline of {self.deadline:g} seconds" if self.fleet.is_online(name) else AWAY
+            answers.missing.setdefault(name, late)
+        for name in names:
+            self.fleet.withdraw(name)
+        self.given_up = (self.given_up - set(answers.given)) | set(answers.missing)
+        return answers
+
+    def _look(self, name: str, waiting: dict[str, int | None], requests: Requests) -> Message | None:
+        """The site's answer, if it is there. It sends the request first, where that is still to do."""
+        answer = self.fleet.answer(name)
+        if answer is None:
+            if not self.fleet.is_online(name):
+                if name in self.given_up:
+                    raise Malformed(AWAY)
+            elif waiting[name] != (join := self.fleet.joins(name)) and self._send(name, requests(name, True)):
+                waiting[name] = join
+        elif isinstance(answer.header, SendAll):
+            self._send(name, requests(name, False))
+        elif isinstance(answer.header, Declined):
+            raise Malformed(REASONS.get(answer.header.reason, "it declined"))
+        else:
+            return answer
+        return None
+
+    def _send(self, name: str, message: Message) -> bool:
+        try:
+            return self.fleet.send(name, message)
+        except TooLarge as error:
+            raise UserError(
+                "This run's downloads are larger than --max-message. Raise it on the server and the sites, and repeat "
+                "the command."
+            ) from error
+
 
 @dataclass
 class RemoteSites:
     server: ScreeningServer
-    asker: Asker
+    requester: Requester
     roster: Roster
     run_dir: Path
     terms: Callable[[int], Terms]  # from a client's number
@@ -36,7 +115,7 @@ class RemoteSites:
 
     @property
     def names(self) -> list[str]:
-        return self.asker.fleet.names
+        return self.requester.fleet.names
 
     @property
     def shape(self) -> Shape:
@@ -48,7 +127,7 @@ class RemoteSites:
 
     def prepare(self, names: Sequence[str], patient: bool = False) -> dict[str, str]:
         """Has these sites load the run and count their images. It gives those that did not, with the reason."""
-        answers = self.asker.ask(names, lambda name, _: Parcel(messages.Prepare(terms=self._terms(name))), patient)
+        answers = self.requester.ask(names, lambda name, _: Message(messages.Prepare(terms=self._terms(name))), patient)
         for name, answer in answers.given.items():
             ready = answer.header
             if isinstance(ready, messages.Ready) and self._counts_every_class(ready):
@@ -65,10 +144,10 @@ class RemoteSites:
     def _terms(self, name: str) -> Terms:
         return self.terms(self.names.index(name))
 
-    def _ask(self, names: Sequence[str], requests: Callable[[str, bool], Parcel]) -> Answers:
-        newcomers = [name for name in names if name not in self.roster.ready and self.asker.fleet.is_online(name)]
+    def _ask(self, names: Sequence[str], requests: Callable[[str, bool], Message]) -> Answers:
+        newcomers = [name for name in names if name not in self.roster.ready and self.requester.fleet.is_online(name)]
         unready = self.prepare(newcomers) if newcomers else {}
-        answers = self.asker.ask([name for name in names if name in self.roster.ready], requests)
+        answers = self.requester.ask([name for name in names if name in self.roster.ready], requests)
         answers.missing |= {name: unready.get(name, AWAY) for name in names if name not in self.roster.ready}
         return answers
 
@@ -78,12 +157,12 @@ class RemoteSites:
         groups = by_group(download)
         digests = {group: digest(tensors) for group, tensors in groups.items() if group}
 
-        def request(name: str, has_groups: bool) -> Parcel:
+        def request(name: str, has_groups: bool) -> Message:
             has = self._delivered.get(name, {}) if has_groups else {}
             lacking = [tensors for group, tensors in groups.items() if not group or has.get(group) != digests[group]]
             last_used = self._last_used(self.names.index(name))
             header = messages.Train(terms=self._terms(name), exchange=exchange, last_used=last_used, groups=digests)
-            return Parcel(header, {key: tensor for tensors in lacking for key, tensor in tensors.items()})
+            return Message(header, {key: tensor for tensors in lacking for key, tensor in tensors.items()})
 
         answers, replies = self._ask(audience, request), []
         for name, answer in sorted(answers.given.items()):
@@ -114,7 +193,7 @@ class RemoteSites:
     def _name_skipped(self, skipped: dict[str, str], asked: Sequence[str], step: str) -> None:
         for name, reason in sorted(skipped.items()):
             say(f"Skipped site {name} in {step}: {reason}.")
-        others = [name for name in self.names if name not in asked and self.asker.fleet.is_online(name)]
+        others = [name for name in self.names if name not in asked and self.requester.fleet.is_online(name)]
         if skipped and len(skipped) == len(asked) and not others:
             raise _nobody_answered(step)
 
@@ -138,8 +217,8 @@ class RemoteSites:
         ready = self.roster.ready
         testers = [name for name in self.names if name not in ready or any(ready[name].test_images[: task.stop])]
 
-        def request(name: str, _: bool) -> Parcel:
-            return Parcel(messages.Score(terms=self._terms(name), task=task.index, never_held=list(never_held)), state)
+        def request(name: str, _: bool) -> Message:
+            return Message(messages.Score(terms=self._terms(name), task=task.index, never_held=list(never_held)), state)
 
         answers, sessions = self._ask(testers, request), {}
         for name, answer in answers.given.items():

@@ -1,5 +1,8 @@
-"""A real site's answers to the server's requests. Whatever leaves a site is returned from here."""
+"""A site's process: it joins the server and answers its requests. Whatever leaves a site is returned from here."""
 
+import ssl
+import time
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from ffscil.addons.chain import add_ons_for
 from ffscil.addons.hooks import AddOns
 from ffscil.backbones.loading import hash_on_any_processor, load_backbone
 from ffscil.devices import Compute, choose_compute
-from ffscil.errors import UserError
+from ffscil.errors import RunFailed, UserError
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.federation.site import Site
 from ffscil.images.dataset import UNUSED, Dataset
@@ -30,41 +34,45 @@ from ffscil.randomness import derive_seed
 from ffscil.registry import find_method, showing_plugin_errors
 from ffscil.settings import validated
 from ffscil.sites import messages
+from ffscil.sites.flower.node import Connection, Delivery, PlaceTaken, Unreachable, Withdrawn, connected
 from ffscil.sites.journal import Journal
-from ffscil.sites.messages import Malformed, Parcel, Plan, Terms
-from ffscil.sites.refusals import Refusal, refusing
-from ffscil.sites.terms import agreed_plan
+from ffscil.sites.messages import Declined, Finish, Malformed, Message, Plan, Terms, TooLarge
+from ffscil.sites.names import Address
+from ffscil.sites.policy import Refusal, agreed_plan, refusing
 from ffscil.tensors import Tensors, by_group, detached_on_device, digest
+
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.02, 1.0  # seconds between looks at the server; they grow while it has nothing to say
+MOST_SECONDS_FOR_PLACE = 15.0  # well past the time after which the server gives up a silent process
 
 
 @dataclass
-class Member:
+class SiteClient:
     name: str
     data: Path
     state: Path  # the folder of its journals
     own_settings: Mapping[str, Any] = field(default_factory=dict)
     allowed_methods: Sequence[str] = ()
     stays: bool = False  # for further runs
-    _part: "Part | None" = None
+    _run: "SiteRun | None" = None
     _remarks: tuple[str, ...] = ()
 
-    def answer(self, parcel: Parcel) -> Parcel:
-        request = parcel.header
+    def answer(self, message: Message) -> Message:
+        request = message.header
         with showing_plugin_errors():
             match request:
                 case messages.Introduce():
-                    return Parcel(self._introduction(request.plan))
+                    return Message(self._introduction(request.plan))
                 case messages.Prepare():
-                    return Parcel(self._part_in(request.terms).ready())
+                    return Message(self._run_under(request.terms).ready())
                 case messages.Train():
-                    return self._part_in(request.terms).train(request, parcel.tensors)
+                    return self._run_under(request.terms).train(request, message.tensors)
                 case messages.Score():
-                    return Parcel(self._part_in(request.terms).score(request, parcel.tensors))
+                    return Message(self._run_under(request.terms).score(request, message.tensors))
                 case messages.Finish():
-                    if self._part is not None:
-                        self._part.journal.remove()
-                    self._part = None
-                    return Parcel(messages.Nothing())
+                    if self._run is not None:
+                        self._run.journal.remove()
+                    self._run = None
+                    return Message(messages.Nothing())
         raise Malformed("its message is no request")
 
     def _read(self, asked: Plan) -> tuple[RunPlan, Dataset]:
@@ -85,19 +93,19 @@ class Member:
         classes = [dataset.class_names[label] for label in np.unique(labels[labels != UNUSED])]
         return messages.Introduction(classes=classes, fingerprint=fingerprint)
 
-    def _part_in(self, terms: Terms) -> "Part":
-        if self._part is not None and self._part.terms == terms:
-            return self._part
-        if self._part is not None and self._part.journal.has_spent_privacy and not self.stays:
+    def _run_under(self, terms: Terms) -> "SiteRun":
+        if self._run is not None and self._run.terms == terms:
+            return self._run
+        if self._run is not None and self._run.journal.has_spent_privacy and not self.stays:
             raise Refusal(
                 "settings",
                 "The server has begun another run, which would spend privacy.epsilon again. If you agree, start this "
                 "site again.",
             )
-        self._part = self._new_part(terms)
-        return self._part
+        self._run = self._new_run(terms)
+        return self._run
 
-    def _new_part(self, terms: Terms) -> "Part":
+    def _new_run(self, terms: Terms) -> "SiteRun":
         if terms.client >= terms.sites:
             raise Malformed("its terms give this site no place")
         plan, dataset = self._read(terms.plan)
@@ -129,11 +137,11 @@ class Member:
         for note in add_ons.notes(is_real=True):
             say(f"{note}.")
         partition = Partition(scenario, settings.federation, settings.seed)
-        return Part(terms, plan, method, add_ons, partition, compute, journal)
+        return SiteRun(terms, plan, method, add_ons, partition, compute, journal)
 
 
 @dataclass
-class Part:
+class SiteRun:
     """A site's part in one run."""
 
     terms: Terms
@@ -150,18 +158,18 @@ class Part:
         train_images = None if is_private(self.plan.settings) else counts_of(scenario.train_rows)
         return messages.Ready(train_images=train_images, test_images=counts_of(scenario.test_rows))
 
-    def train(self, request: messages.Train, tensors: Tensors) -> Parcel:
+    def train(self, request: messages.Train, tensors: Tensors) -> Message:
         phases = [phase for task in self.method.shape.tasks for phase in self.method.phases(task)]
         if request.exchange >= len(phases):
             raise Malformed("it asks for an exchange that the run does not have")
         phase, download = phases[request.exchange], self._whole_download(request, tensors)
         if download is None:
-            return Parcel(messages.SendAll())
+            return Message(messages.SendAll())
         data = self._local_data(phase)
         if data is None:
-            return Parcel(messages.Nothing())
+            return Message(messages.Nothing())
 
-        def reply(checkpoint: Checkpoint) -> Parcel:
+        def reply(checkpoint: Checkpoint) -> Message:
             say(f"Task {phase.task.index}, round {phase.round + 1}/{phase.task.rounds}: {phase.name}")
             seed, client = self.plan.settings.seed, self.terms.client
             site = Site(self.method, checkpoint, self.compute, seed, client, is_real=True, add_ons=self.add_ons)
@@ -169,7 +177,7 @@ class Part:
             header = messages.Upload(
                 bytes_down=given.bytes_down, losses=given.losses, trained_values=given.trained_values
             )
-            return Parcel(header, given.message)
+            return Message(header, given.message)
 
         return self.journal.answer(request.exchange, request.last_used, reply)
 
@@ -215,3 +223,96 @@ class Part:
         if session.breakdown is not None:  # counts alone, and nothing about any one image
             session.breakdown = Breakdown(confusions=session.breakdown.confusions)
         return messages.Scored(session=session)
+
+
+@dataclass(frozen=True)
+class Link:
+    """How a site reaches its server."""
+
+    address: Address
+    key: ec.EllipticCurvePrivateKey
+    tls: ssl.SSLContext | None
+    most_bytes: int
+
+
+def take_part(site: SiteClient, link: Link) -> None:
+    """Until the run is finished or, if the site stays, for ever."""
+    last_cause, taken_since = "", None
+    while True:
+        try:
+            with connected(link.address, link.key, link.tls, link.most_bytes) as connection:
+                say(f"Site {site.name} has joined the server at {link.address}.")
+                last_cause, taken_since = "", None
+                _answer_until_finished(site, connection)
+                say("The run is finished.")
+                while site.stays:
+                    _answer_until_finished(site, connection)
+                    say("The run is finished.")
+                return
+        except Unreachable as error:
+            taken_since = (taken_since or time.monotonic()) if isinstance(error, PlaceTaken) else None
+            if taken_since and time.monotonic() - taken_since > MOST_SECONDS_FOR_PLACE:
+                raise UserError(
+                    f"Another process is connected to {link.address} as site {site.name}. Stop it, or give this "
+                    "site a name and key of its own."
+                ) from error
+            if str(error) != last_cause:
+                last_cause = str(error)
+                say(f"Waiting for the server at {link.address} ({last_cause}).")
+            time.sleep(LONGEST_PAUSE)
+
+
+def _answer_until_finished(site: SiteClient, connection: Connection) -> None:
+    idle_since = time.monotonic()
+    while True:
+        delivery = connection.next_request()
+        if delivery is None:
+            time.sleep(min(LONGEST_PAUSE, max(SHORTEST_PAUSE, (time.monotonic() - idle_since) / 4)))
+            continue
+        try:
+            if _handle(site, connection, delivery):
+                return
+        except Withdrawn:
+            say("The server went on without this site's answer. Its own messages say why.")
+        idle_since = time.monotonic()
+
+
+def _handle(site: SiteClient, connection: Connection, delivery: Delivery) -> bool:
+    """Whether the request ends the run."""
+    try:
+        request = connection.open(delivery)
+        answer = _answer_or_failure(site, request)
+        if isinstance(request.header, Finish):
+            _try_to_answer(connection, delivery, answer)
+            return True
+        connection.answer(delivery, answer)
+    except Refusal as refusal:
+        _try_to_answer(connection, delivery, Message(Declined(reason=refusal.reason)))
+        raise
+    except TooLarge:
+        say("Skipped a request or an upload that is over this site's --max-message.")
+        connection.answer(delivery, Message(Declined(reason="size")))
+    except Malformed as error:
+        say(f"Skipped a request of the server: {error}.")
+        connection.answer(delivery, Message(Declined(reason="request")))
+    return False
+
+
+def _answer_or_failure(site: SiteClient, request: Message) -> Message:
+    """A step that fails costs the site this exchange, and it stays for the next."""
+    try:
+        return site.answer(request)
+    except (Refusal, Malformed):
+        raise
+    except Exception as error:
+        cause = str(error) if isinstance(error, RunFailed | UserError | OSError) else traceback.format_exc()
+        say(f"This site's step failed, so the server goes on without it: {cause}")
+        return Message(Declined(reason="failed"))
+
+
+def _try_to_answer(connection: Connection, delivery: Delivery, message: Message) -> None:
+    """For a site's last word, which must not keep it from ending."""
+    try:
+        connection.answer(delivery, message)
+    except Exception as error:
+        say(f"The server did not get this site's last answer ({type(error).__name__}).")

@@ -1,0 +1,115 @@
+"""Which runs a site agrees to. The server names a method and settings, and can make the site load nothing else."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import timm
+
+from ffscil.errors import UserError
+from ffscil.io.paths import PATH_SETTINGS, is_local_path, with_paths_hashed
+from ffscil.plan import OPERATIONAL, RunPlan, default_settings, plan_run
+from ffscil.protocol.site_data import DATASET
+from ffscil.registry import MethodInfo, find_method, loaded_methods, method_names, profiles
+from ffscil.sites.messages import PROTOCOL, Plan
+
+NO_FILE = ("pretrained", "random", "none", "")
+
+
+class Refusal(UserError):
+    """The site's operator must act. The server learns only the `reason`, a key of `messages.REASONS`."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+@contextmanager
+def refusing(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise Refusal(reason, str(error)) from error
+
+
+def plan_for_sites(plan: RunPlan) -> Plan:
+    """What the server says of its run. A path of its own becomes the name and hash of the weights there."""
+    _refuse_a_ceiling(plan.method)
+    return Plan(
+        protocol=PROTOCOL,
+        method=plan.method.name,
+        method_version=plan.method.version,
+        source_hash=plan.method.source_hash,
+        profile=plan.profile,
+        settings={key: value for key, value in with_paths_hashed(plan.flat).items() if key not in OPERATIONAL},
+    )
+
+
+def agreed_plan(asked: Plan, own_settings: Mapping[str, Any], allowed_methods: Sequence[str]) -> RunPlan:
+    """`own_settings` are the site operator's: its device and files, and demands that the run must meet."""
+    if asked.protocol != PROTOCOL:
+        raise UserError("The server has another version of ffscil. Install the same one on both machines.")
+    method = _agreed_method(asked, allowed_methods)
+    settings = {key: value for key, value in asked.settings.items() if key not in OPERATIONAL}
+    for key, value in settings.items():
+        if key not in own_settings and _may_load_something(key, value) and value not in _known_values(method, key):
+            raise UserError(
+                f"The server sets {key} to {value!r}, and a site loads no file or model on the server's word alone. "
+                f"If you agree, give this site --set {key}=VALUE, with that name or the path of your own copy."
+            )
+    for key, value in with_paths_hashed(own_settings).items():
+        if key not in OPERATIONAL and not _is_same(value, settings.get(key), is_local_path(own_settings[key])):
+            raise UserError(
+                f"This site has --set {key}={value}, but the server's run has {settings.get(key)!r}. Change either."
+            )
+    return plan_run(method, asked.profile, DATASET, settings | dict(own_settings))
+
+
+def _agreed_method(asked: Plan, allowed: Sequence[str]) -> MethodInfo:
+    if allowed and asked.method not in allowed:
+        raise UserError(f"The server runs {asked.method}, which is not among this site's --methods.")
+    if asked.method not in loaded_methods() and asked.method not in method_names():
+        raise UserError(f"The server runs {asked.method}, which this site lacks. If you trust it, give its --plugin.")
+    method = find_method(asked.method).info
+    _refuse_a_ceiling(method)
+    if (method.version, method.source_hash) != (asked.method_version, asked.source_hash):
+        raise UserError(f"The server has another version of {method.name}. Use the same code on both machines.")
+    return method
+
+
+def _refuse_a_ceiling(method: MethodInfo) -> None:
+    if method.ceiling:
+        raise UserError(
+            f"{method.name} is a ceiling, which breaks the rules of federation: each client sends {method.sends}. So "
+            "it runs only in a simulation. Choose another method, or use `ffscil run`."
+        )
+
+
+def _may_load_something(key: str, value: Any) -> bool:
+    if key in ("backbone.name", "backbone.cnn") and isinstance(value, str):
+        architecture = value.removeprefix("timm/")
+        return _looks_like_a_path(architecture) or is_local_path(value) or not timm.is_model(architecture)
+    if key in PATH_SETTINGS:
+        return value not in NO_FILE
+    return key.startswith("method.") and _looks_like_a_path(value)  # a plug-in may open any text of its settings
+
+
+def _looks_like_a_path(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_looks_like_a_path, [*value, *value.values()] if isinstance(value, dict) else value))
+    if not isinstance(value, str):
+        return False
+    return bool(set(value) & set("/\\:@")) or is_local_path(value) or os.path.lexists(value)
+
+
+def _known_values(method: MethodInfo, key: str) -> list[Any]:
+    """Those that this installation's own profiles and presets name."""
+    values = [default_settings(method, profile, DATASET).get(key) for profile in profiles().values()]
+    return [*values, method.release.get(key)]
+
+
+def _is_same(own: Any, asked: Any, is_file: bool) -> bool:
+    if is_file:  # a copy may have another name
+        return isinstance(asked, str) and "@" in asked and own.rpartition("@")[2] == asked.rpartition("@")[2]
+    return own == asked
