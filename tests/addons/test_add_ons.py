@@ -85,6 +85,46 @@ def test_the_proximal_term_pulls_towards_each_round_s_download(tmp_path):
     assert rounds_of(tmp_path, {}, [(4.0, 1.0)]) == [5.0, 9.0]  # so no hook is left behind
 
 
+class Personal(Slope):
+    """It also trains a private v, which begins at w's value. Its data is the slopes of w and of v."""
+
+    uploaded = staticmethod(lambda w: w)
+
+    def client_update(self, message, private, data, phase):
+        v, w = (message["w"].clone().requires_grad_() for _ in range(2))
+        optimiser = torch.optim.SGD([v, w], 0.5)
+        for _ in range(2):
+            optimiser.zero_grad()
+            (-data[0] * w - data[1] * v).sum().backward()
+            optimiser.step()
+        kept = {"v": v, "turns": private["turns"].add_(1), "draw": torch.rand(1)}
+        return Update({"w": self.uploaded(w), "samples": torch.tensor(1.0)}, kept)
+
+    describe_upload = Slope.describe_upload
+
+
+def personal_update(slopes, uploaded):
+    method, phase = Personal(None, SHAPE, None), Phase(TASK, 0)
+    method.uploaded = uploaded
+    turn = Turn(method.initial_state(), {"turns": torch.zeros(1)}, slopes, phase, 0)
+    torch.manual_seed(0)
+    return Proximal(method, 0.5).at_site(lambda t: method.client_update(t.download, t.private, t.data, phase), turn)
+
+
+@pytest.mark.parametrize(("slope", "uploaded"), [(2.0, torch.clone), (4.0, torch.detach), (0.0, lambda w: w + 0)])
+def test_a_private_parameter_that_begins_equal_to_a_downloaded_one_is_not_pulled(slope, uploaded):
+    update = personal_update((4.0, slope), uploaded)
+    assert (update.message["w"].item(), update.private["v"].item()) == (4.5, 1 + slope)
+    # The attempt that found it has left no trace.
+    assert update.private["turns"] == 1
+    assert update.private["draw"] == torch.rand(1, generator=torch.Generator().manual_seed(0))
+
+
+def test_the_proximal_term_refuses_to_guess_which_of_two_tensors_was_uploaded():
+    with pytest.raises(UserError, match="cannot tell the trained tensor 'w' from another"):
+        personal_update((4.0, 2.0), lambda w: 2 * w)
+
+
 def test_a_method_that_steps_by_hand_cannot_ignore_the_proximal_term(tmp_path):
     class ByHand(Slope):
         def client_update(self, message, private, data, phase):
@@ -184,6 +224,29 @@ def test_a_rounded_gram_matrix_still_has_no_negative_scatter():
     assert least_scatter(Upload()) < -10
 
 
+def test_a_regression_on_rounded_gram_matrices_stays_near_the_exact_one():
+    features = torch.randn(3, 12, 40).double() + 3  # few images with a common mean, as a client's shots are
+    grams, heads = features.mT @ features, torch.randn(3, 5, 40).double()
+
+    def error(upload):
+        """How far the merged head's outputs on each client's images are from that client's own."""
+        sent = through_four_bits(upload, {"g": torch.stack(list(map(triangle, grams))).float()}, {})["g"]
+        uppers = torch.stack(list(map(upper_matrix, sent)))
+        rounded = uppers + uppers.triu(1).mT
+        damped = 0.9 * rounded + 0.1 * rounded * torch.eye(40)
+        merged = (heads @ damped).sum(0) @ torch.linalg.pinv(damped.sum(0), hermitian=True)
+        return torch.linalg.eigvalsh(rounded).min(), ((merged - heads) @ features.mT).norm()
+
+    (least, rooted), (_, entrywise) = error(Upload(grams=["g"])), error(Upload())
+    assert least > -1e-3 and rooted < 0.5 * entrywise
+    assert through_four_bits(Upload(grams=["g"]), {"g": torch.zeros(0, 6)}, {})["g"].shape == (0, 6)
+
+
+def test_no_sum_of_squares_is_rounded_to_zero_beside_an_outlier():
+    message = {"e": torch.tensor([4900.0, 400.0, 0.01, 0.0])}  # the roots' step is 10
+    assert through_four_bits(Upload(squares=["e"]), message, {})["e"].tolist() == pytest.approx([4900, 400, 100, 0])
+
+
 @pytest.mark.parametrize("name", [name for name, one in registry.built_in_methods().items() if not one.info.ceiling])
 def test_every_method_declares_what_it_uploads_and_runs_with_the_add_ons(lab, name):
     settings = SHORT | {"upload.bits": 4, "federation.rounds": 1}
@@ -210,6 +273,10 @@ def test_every_method_declares_what_it_uploads_and_runs_with_the_add_ons(lab, na
             )
             torch.testing.assert_close(sent[0], wanted, atol=1e-4, rtol=1e-4)
         assert message.keys() <= declared
+        assert {*upload.grams, *upload.squares} <= set(upload.others)
+        width = getattr(trace.method.backbone, "width", 0)
+        for key in message.keys() & set(upload.others):  # a matrix that is not declared would be rounded entry by entry
+            assert (key in upload.grams) == (message[key].shape[-1:] == (width * (width + 1) // 2,))
     plain = sum(byte_count(call.update.message) for call in trace.updates)
     assert sum(exchange.bytes_up for exchange in trace.record.exchanges) < 0.25 * plain
     assert any(note.startswith("upload.bits=4") for note in trace.record.notes)

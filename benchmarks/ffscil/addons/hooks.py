@@ -37,7 +37,7 @@ SiteStep = Callable[[Turn], Update]
 
 
 class AddOn:
-    """Each hook does nothing until a subclass overrides it."""
+    """A change to the exchange between sites and server. Each hook does nothing until a subclass overrides it."""
 
     setting: str  # that switches it on
 
@@ -45,19 +45,19 @@ class AddOn:
         self.method = method
 
     def obstacle(self) -> str | None:
-        """Why it cannot cover the method, if it cannot."""
+        """Say why the add-on cannot cover the method, or return None if it can."""
         return None
 
     def at_site(self, step: SiteStep, turn: Turn) -> Update:
-        """Around `step`, which is the method's client_update within the add-ons that come later in the chain."""
+        """Run `step`, which is the method's client_update within the add-ons that come later in the chain."""
         return step(turn)
 
     def at_server(self, messages: list[Tensors], merge: Merge) -> list[Tensors]:
-        """Before the method's aggregate, which is left out if no message remains."""
+        """Change the uploads before the method's aggregate, which is left out if no message remains."""
         return messages
 
     def notes(self, is_real: bool) -> list[str]:
-        """For the run's record, and so for every table that shows the run. Each begins with the setting."""
+        """List the notes for the run's record, and so for its tables. Each begins with the setting."""
         return []
 
     def upload(self, phase: Phase) -> Upload:
@@ -77,7 +77,7 @@ class AddOn:
 
 @dataclass(frozen=True)
 class AddOns:
-    """The first is nearest to the wire: it is the last to touch an upload at a site, and the first on the server."""
+    """A chain of add-ons. The first is the last to touch an upload at a site, and the first on the server."""
 
     chain: Sequence[AddOn] = ()
     idle: Sequence[str] = ()  # notes on settings that are given for an add-on which is off
@@ -100,7 +100,7 @@ NO_ADD_ONS = AddOns()
 
 
 def own_declaration(method: Any, phase: Phase) -> Upload | None:
-    """None also where a subclass has replaced client_update and has only inherited the declaration."""
+    """Return the method's declaration, or None if a subclass has replaced client_update and only inherited it."""
     if not hasattr(method, "describe_upload"):  # as in the studies
         return None
     for kind in type(method.describe_upload.__self__).__mro__:
@@ -112,7 +112,7 @@ def own_declaration(method: Any, phase: Phase) -> Upload | None:
 
 
 def require_trained(message: Tensors, upload: Upload, download: Tensors) -> None:
-    """The message must hold what the method has declared."""
+    """Check that the message holds what the method has declared."""
     starts = upload.starts(download)
     if upload.trained and not starts:
         raise wrong_declaration(f"the download has none of the trained tensors {', '.join(upload.trained)}")

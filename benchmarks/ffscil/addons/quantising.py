@@ -1,13 +1,21 @@
 """Uploads in fewer bits: each block of values travels as whole numbers and one scale."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ffscil.addons.grams import gram_from_root, scatter_root, triangle, upper_matrix
+from ffscil.addons.grams import (
+    gram_from_root,
+    grams_from_roots,
+    scatter_root,
+    triangular,
+    triangular_roots,
+    upper_matrix,
+)
 from ffscil.addons.hooks import AddOn, Merge, SiteStep, Turn
 from ffscil.method import RUNNING_STATISTICS, Method, Update, Upload
 from ffscil.tensors import Tensors
@@ -15,7 +23,8 @@ from ffscil.tensors import Tensors
 BLOCK = 128  # values that share a scale
 CODES, SCALES, SHAPE = ":codes", ":scales", ":shape"  # they end the names of a tensor's three parts
 CHANGE = ":change"  # it ends the name of a trained tensor's difference from the download
-GRAM_ROOT = "gram:root"
+ROOT = ":sqrt"  # it ends the name of a root that travels in place of a Gram matrix, or of squares
+GRAM_ROOT = "gram:root"  # the root of what the class means leave of the class statistics' Gram matrix
 BITS_OF_TYPE = {torch.int16: 16, torch.int8: 8, torch.uint8: 4}  # a byte holds two codes of 4 bits
 LEAST_BITS_BESIDE_GRAM = 8
 
@@ -24,12 +33,12 @@ def largest_code(bits: int) -> int:
     return 2 ** (bits - 1) - 1
 
 
-def encoded(name: str, tensor: Tensor, bits: int, towards_zero: bool = False) -> Tensors:
-    """Zero and each block's largest magnitude are kept exactly, and so are scalars and masks. No value changes sign."""
+def encoded(name: str, tensor: Tensor, bits: int, rounding: Callable[[Tensor], Tensor] = torch.round) -> Tensors:
+    """Encode a tensor. Zeros, signs, each block's largest magnitude, scalars and masks are kept exactly."""
     blocks = _in_blocks(tensor.to(torch.promote_types(tensor.dtype, torch.float32)))
     scales = blocks.abs().amax(1, keepdim=True)
     steps = blocks / torch.where(scales > 0, scales, 1) * largest_code(bits)
-    codes = (steps.trunc() if towards_zero else steps.round()).flatten()[: tensor.numel()]
+    codes = rounding(steps).flatten()[: tensor.numel()]
     return {
         name + CODES: _packed(codes, bits),
         name + SCALES: scales[:, 0].to(tensor.dtype),
@@ -47,7 +56,7 @@ def decoded(name: str, message: Tensors) -> Tensor:
 
 
 def values_in(message: Tensors) -> int:
-    """How many values a message stands for, whether or not it is encoded."""
+    """Count the values that a message stands for, whether or not it is encoded."""
     plain = sum(tensor.numel() for name, tensor in message.items() if not name.endswith((CODES, SCALES, SHAPE)))
     return plain + sum(math.prod(shape.tolist()) for name, shape in message.items() if name.endswith(SHAPE))
 
@@ -70,10 +79,11 @@ def _unpacked(packed: Tensor, bits: int) -> Tensor:
 
 
 class Quantising(AddOn):
-    """It covers any upload. What a method declares lets two kinds of tensor take a form that suffers less.
+    """Quantises any upload. What a method declares lets some tensors take a form that suffers less.
 
     A trained tensor travels as its change, which is far smaller than itself, and zero where nothing was trained.
     A Gram matrix travels as a triangular root, since rounding its own entries would give it negative eigenvalues.
+    Sums of squares travel as their square roots, rounded up, since the server divides by them.
     """
 
     setting = "upload.bits"
@@ -86,8 +96,8 @@ class Quantising(AddOn):
         return [f"{self.setting}={self.bits} quantises every floating-point tensor of an upload"]
 
     def at_site(self, step: SiteStep, turn: Turn) -> Update:
-        update = step(turn)
-        tensors = _for_rounding(update.message, self.upload(turn.phase), turn.download)
+        update, upload = step(turn), self.upload(turn.phase)
+        tensors = _for_rounding(update.message, upload, turn.download)
         message: Tensors = {}
         for name, tensor in tensors.items():
             if not tensor.is_floating_point():
@@ -96,14 +106,18 @@ class Quantising(AddOn):
                 # The matrix's inverse magnifies their errors, and beside it they take few bytes.
                 message |= encoded(name, tensor, max(self.bits, LEAST_BITS_BESIDE_GRAM))
             else:
-                # A change that is rounded towards zero cannot take a variance below zero.
-                is_running = name.removesuffix(CHANGE).endswith(RUNNING_STATISTICS)
-                message |= encoded(name, tensor, self.bits, towards_zero=is_running)
+                message |= encoded(name, tensor, self.bits, _rounding_of(name, upload))
         return replace(update, message=message)
 
     def at_server(self, messages: list[Tensors], merge: Merge) -> list[Tensors]:
-        starts = self.upload(merge.phase).starts(merge.download)
-        return [_restored(_all_decoded(message), starts) for message in messages]
+        return [_restored(_all_decoded(message), self.upload(merge.phase), merge.download) for message in messages]
+
+
+def _rounding_of(name: str, upload: Upload) -> Callable[[Tensor], Tensor]:
+    if name.removesuffix(ROOT) in upload.squares:
+        return torch.ceil
+    # A change that is rounded towards zero cannot take a variance below zero.
+    return torch.trunc if name.removesuffix(CHANGE).endswith(RUNNING_STATISTICS) else torch.round
 
 
 def _all_decoded(message: Tensors) -> Tensors:
@@ -120,16 +134,21 @@ def _for_rounding(message: Tensors, upload: Upload, download: Tensors) -> Tensor
             message[name + CHANGE] = message.pop(name) - start
     if upload.gram and "gram" in message:
         root = scatter_root(message.pop("gram"), _means(message), message["counts"])
-        message[GRAM_ROOT] = triangle(torch.linalg.qr(root).R).float()
+        message[GRAM_ROOT] = triangular(root)
+    for name in message.keys() & {*upload.grams, *upload.squares}:
+        message[name + ROOT] = triangular_roots(message.pop(name)) if name in upload.grams else message.pop(name).sqrt()
     return message
 
 
-def _restored(message: Tensors, starts: Tensors) -> Tensors:
-    for name, start in starts.items():
+def _restored(message: Tensors, upload: Upload, download: Tensors) -> Tensors:
+    for name, start in upload.starts(download).items():
         if name + CHANGE in message:
             message[name] = start + message.pop(name + CHANGE).view(start.shape)
     if GRAM_ROOT in message:
         message["gram"] = gram_from_root(upper_matrix(message.pop(GRAM_ROOT)), _means(message), message["counts"])
+    for name in (name for name in (*upload.grams, *upload.squares) if name + ROOT in message):
+        root = message.pop(name + ROOT)
+        message[name] = grams_from_roots(root) if name in upload.grams else root.square()
     return message
 
 

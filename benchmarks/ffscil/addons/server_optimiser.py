@@ -13,12 +13,14 @@ ADAM_RATE = 0.03
 
 
 def usual_rate(settings: ServerSettings) -> float:
-    """At the rate 1, a momentum of 0.9 makes steps of up to ten updates, which overshoot in a task of few rounds."""
+    """Return the default learning rate. At 1, a momentum of 0.9 would overshoot in a task of few rounds."""
     return ADAM_RATE if settings.optimiser == "adam" else (1 - settings.momentum) ** 0.5
 
 
 class ServerOptimiser(AddOn):
-    """Only the method knows where a merged tensor belongs in its state. So all uploads are shifted alike, by as much as
+    """Moves the trained tensors by an optimiser's step, in place of the merged update.
+
+    Only the method knows where a merged tensor belongs in its state. So all uploads are shifted alike, by as much as
     puts their weighted mean where the optimiser's step ends, and the method merges them as it always does.
     """
 
@@ -56,7 +58,7 @@ class ServerOptimiser(AddOn):
         ]
 
     def step(self, update: Tensor, memory: Tensors, key: str) -> Tensor:
-        """How far the tensor moves. The moments are kept in `memory`, and start at zero."""
+        """Return how far the tensor moves. The moments are kept in `memory`, and start at zero."""
         settings, rate = self.settings, self.rate
         first_key, second_key = f"first/{key}", f"second/{key}"
         if settings.optimiser == "momentum":
