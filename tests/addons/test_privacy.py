@@ -123,6 +123,15 @@ def test_one_image_moves_the_statistics_by_at_most_one_noise_over_the_multiplier
     assert max(shifts) == pytest.approx(1 / 2.0)
 
 
+@pytest.mark.parametrize("gram", [False, True])
+def test_the_noise_for_swaps_covers_any_image_in_place_of_another(gram):
+    noise, labels = deviations(2.0, 3.0, gram, swaps=True), torch.tensor([0])
+    images = [*(1e3 * torch.randn(20, 1, 2)), torch.tensor([[9.0, 0]]), torch.tensor([[-9.0, 0]])]
+    alone = [clipped_statistics(image, labels, [0], 3.0, gram) for image in images]
+    shifts = [privacy.length({name: (a[name] - b[name]) / noise[name] for name in a}) for a in alone for b in alone]
+    assert 0.85 / 2.0 < max(shifts) <= 1 / 2.0
+
+
 def test_the_server_pools_reports_into_statistics_that_some_images_could_have():
     report = {"classes": torch.tensor([4]), SUMS: torch.tensor([[2.0, 0.0]]), GRAM: torch.tensor([54.0, 0.0, -1.0])}
     reports = [report | {COUNTS: torch.tensor([count])} for count in (2.6, -0.7)]

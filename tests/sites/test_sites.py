@@ -5,7 +5,9 @@ import gc
 import json
 import math
 import shutil
+import stat
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,9 +17,12 @@ from PIL import Image
 
 import site_lab
 import toy
+from ffscil.addons.noise import SUMS, noise_multiplier
 from ffscil.backbones.loading import load_backbone
 from ffscil.errors import RunFailed, UserError
 from ffscil.federation.checkpoint import Checkpoint
+from ffscil.images.dataset import load_dataset
+from ffscil.protocol.site_data import scenario_of_sites
 from ffscil.registry import built_in_methods
 from ffscil.runs.record import read_record
 from ffscil.sites import messages, transport
@@ -70,7 +75,7 @@ def in_exchange(site, exchange, change):
 @pytest.mark.parametrize("method", [name for name, entry in built_in_methods().items() if not entry.info.ceiling])
 def test_every_method_gives_the_simulations_figures_and_model(sites, method):
     brief = BRIEF | {"federation.clients_per_round": 2}
-    assert_equal(sites.serve(method, **brief), sites.simulate(method, **brief))
+    assert_equal(sites.serve(method, sites.fleet(allowed_methods=[method]), **brief), sites.simulate(method, **brief))
 
 
 @pytest.mark.parametrize(
@@ -288,9 +293,128 @@ def test_a_site_that_is_not_what_it_was_is_not_counted_twice(sites, loss, cause)
     else:
         (data / "a/train/class0/0.png").unlink()
     fleet = sites.fleet()
+    if loss == "image":
+        with pytest.raises(UserError, match="The images of site a have changed"):
+            sites.serve("fed-ncm", fleet)
+        fleet.withdraw("a")  # its process ends with the refusal
+        fleet.away.add("a")
     record = read_record(sites.serve("fed-ncm", fleet))
     assert cause in fleet.refusals[0]
     assert record.exchanges[-1].clients == [2]
+
+
+def test_sites_that_return_with_other_images_and_no_state_cannot_fill_the_first_images_run(sites):
+    def kill(answer):
+        raise toy.Killed
+
+    data = sites.own_data()
+    with pytest.raises(toy.Killed):
+        sites.serve("fed-ncm", sites.fleet(in_exchange("a", 0, kill)))
+    (first,) = sites.results.glob("fed-ncm_*")
+    shutil.rmtree(sites.folder / "state")
+    (data / "b/train/class0/0.png").unlink()
+    with pytest.raises(UserError, match=f"The images of site b have changed .* or delete .*{first.name}"):
+        sites.serve("fed-ncm")
+    assert not (first / "record.json").exists()
+    shutil.rmtree(first)
+    second = sites.serve("fed-ncm")
+    assert second != first
+    assert_equal(second, sites.simulate("fed-ncm"))
+
+
+def test_a_run_that_lacks_a_site_is_not_reused_once_the_site_is_mended(sites, cli):
+    def failing(name, request, answer):
+        return Message(messages.Declined(reason="failed")) if name == "c" and request.kind == "train" else answer
+
+    lacking = sites.serve("fed-ncm", sites.fleet(failing))
+    whole = sites.serve("fed-ncm")
+    assert (read_record(lacking).never_held, read_record(whole).never_held) == ([7], [])
+    assert_equal(whole, sites.simulate("fed-ncm"))
+    fleet = sites.fleet()
+    assert sites.serve("fed-ncm", fleet) == whole
+    assert {message.header.kind for _, message in fleet.sent} == {"introduce", "finish"}
+    settings = toy.flags(toy.settings_for("fed-ncm", **site_lab.SETTINGS))
+    where = ["--results", sites.results, "--out", sites.folder / "report", "--methods", "fed-ncm"]
+    code, out, _ = cli("report", "table1", "--profile", "demo", "--dataset", "sites", *where, *settings)
+    assert code == 0 and f"{read_record(whole).row('strict')[-1]:.2f}" in out and "was skipped" not in out
+
+
+def test_the_end_of_one_run_leaves_the_state_of_another(sites):
+    sites.serve("fed-ncm", **BRIEF)
+    fleet = killed_in_task_1(sites)
+    fleet = site_lab.DirectFleet(fleet.clients)
+    sites.serve("fed-ncm", fleet, **BRIEF)  # already finished
+    assert_equal(sites.serve("fed-ncm", fleet), sites.simulate("fed-ncm"))
+
+
+def test_classes_that_the_run_lacks_are_listed_and_recorded(sites, capsys):
+    data, order = sites.own_data(), ["class0", "class1", "class2", "class4", "class6"]
+    for folder in list(data.glob("b/*/class*")):
+        folder.rename(folder.with_name(folder.name.replace("class", "kind")))
+    (data / "classes.txt").write_text("\n".join(order))
+    changes = {"split.base_classes": 3}
+    notes = read_record(sites.serve("fed-ncm", classes=order, **changes)).data_notes
+    assert notes[1:] == [
+        "The run lacks all classes of site b, so they are left out: kind0, kind2, kind3, kind4, kind5.",
+        "The run lacks these classes of site c, so they are left out: class3, class5, class7.",
+    ]
+    assert "Site b has these classes: kind0, kind2, kind3, kind4, kind5." in capsys.readouterr().err
+    assert read_record(sites.simulate("fed-ncm", **changes)).data_notes == notes
+
+
+def test_a_late_sites_own_classes_are_recorded(sites):
+    def arrival(name, request, answer):
+        if request.kind == "train":
+            fleet.away.clear()
+        return answer
+
+    fleet = sites.fleet(arrival)
+    fleet.away.add("c")
+    record = read_record(sites.serve("fed-ncm", fleet, **{"split.ways": 3}))
+    assert record.data_notes[1:] == ["The run lacks these classes of site c, so they are left out: class7."]
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_one_class_in_two_spellings_is_refused(sites, listed):
+    data = sites.own_data()
+    for site, name in (("a", "maple tree"), ("b", "maple_tree")):
+        for folder in list(data.glob(f"{site}/*/class0")):
+            folder.rename(folder.with_name(name))
+    classes = ["maple tree", *(f"class{label}" for label in range(1, 8))] if listed else []
+    if listed:
+        (data / "classes.txt").write_text("\n".join(classes))
+    for start in (lambda: sites.serve("fed-ncm", classes=classes), lambda: sites.simulate("fed-ncm")):
+        with pytest.raises(UserError, match=r"'maple.tree' of site . is spelt 'maple.tree' at site ."):
+            start()
+
+
+def test_the_record_says_that_a_site_tests_on_its_training_images(sites):
+    data = sites.own_data()
+    shutil.copy(data / "a/train/class1/3.png", data / "a/test/class1/copy.png")
+    notes = read_record(sites.serve("fed-ncm", **BRIEF)).data_notes
+    assert "Site a: 1 test images are copies of training images, so accuracy may be overstated." in notes
+
+
+def test_the_images_that_a_server_rebuilds_reach_no_other_site_or_user(sites):
+    fleet = sites.fleet(allowed_methods=["lga"])
+    directory = sites.serve("lga", fleet, **BRIEF | {"federation.rounds": 2})
+    assert len(final_state(directory)["monitor/images"])
+    assert not [name for _, message in fleet.sent for name in message.tensors if name.startswith("monitor/")]
+    assert stat.S_IMODE(directory.stat().st_mode) == 0o700
+
+
+def test_only_its_owner_can_read_a_sites_state(sites):
+    def mode(path):
+        return stat.S_IMODE(path.stat().st_mode)
+
+    state = sites.folder / "state"
+    (state / "a").mkdir(0o755, parents=True)
+    (state / "b").mkdir(0o755)
+    (state / "b/notes.txt").write_text("not ours")
+    shared_mode = mode(state / "b")
+    killed_in_task_1(sites, **PRIVATE)
+    assert [mode(state / name) for name in HELD] == [0o700, shared_mode, 0o700]
+    assert [mode(path) for path in (state / "b").iterdir() if path.is_dir()] == [0o700, 0o700]
 
 
 def test_a_run_stops_with_its_checkpoint_when_no_site_answers(sites):
@@ -340,6 +464,7 @@ def test_under_privacy_nothing_but_noisy_values_depends_on_the_training_images(s
     for name in ("class4", "class5"):  # b is left with no training image of task 1, and gains a class of its own
         shutil.rmtree(data / "b/train" / name)
     shutil.copytree(data / "a/train/class0", data / "b/train/secret")
+    shutil.rmtree(sites.folder / "state")  # with the privacy that they have spent
     fleets.append(sites.fleet())
     sites.serve(method, fleets[1], **changes)
     assert outline(fleets[0]) == outline(fleets[1])
@@ -365,6 +490,87 @@ def test_under_privacy_a_site_never_draws_noise_twice_for_its_images(sites):
     other_run = asked[0].header.terms.model_copy(update={"run": "0" * 32})
     with pytest.raises(UserError, match=r"spend privacy\.epsilon again"):
         restarted.answer(Message(messages.Prepare(terms=other_run)))
+
+
+def uploads_of(fleet):
+    return [message for _, message in fleet.received if message.header.kind == "upload"]
+
+
+def test_a_site_adds_up_the_privacy_of_its_runs_and_stops_at_its_bound(sites):
+    def refusal(own, **changes):
+        fleet = sites.fleet(own_settings=own, stays=True)
+        with pytest.raises(RunFailed, match="No site was ready"):
+            sites.serve("fed-ncm", fleet, **BRIEF | changes)
+        assert not uploads_of(fleet)
+        return fleet.refusals[0]
+
+    sites.serve("fed-ncm", **BRIEF | PRIVATE)
+    assert "--set privacy.epsilon=16.0 --set privacy.delta=2e-05" in refusal({}, **PRIVATE)
+    assert "spent epsilon 8 and delta 1e-05" in refusal({"privacy.epsilon": 16}, **PRIVATE)  # delta is spent too
+    assert "this run has no privacy" in refusal({})
+    twice = {"privacy.epsilon": 16, "privacy.delta": 2e-5}
+    sites.serve("fed-ncm", sites.fleet(own_settings=twice), **BRIEF | PRIVATE)
+    assert "spent epsilon 16" in refusal(twice, **PRIVATE)
+    assert read_record(sites.serve("fed-ncm", sites.fleet(own_settings={"privacy.epsilon": 0}), **BRIEF)).notes == []
+
+
+def test_a_resumed_run_is_charged_once_and_a_replayed_one_is_refused(sites):
+    killed_in_task_1(sites, **PRIVATE)
+    fleet = sites.fleet()
+    assert not any("skipped" in note for note in read_record(sites.serve("fed-ncm", fleet, **PRIVATE)).notes)
+    assert len(list(sites.folder.glob("state/a/privacy-spent/*"))) == 1
+    with pytest.raises(UserError, match=r"spend privacy\.epsilon again"):  # its journal has gone with the run's end
+        sites.client("a").answer(next(message for name, message in fleet.sent if name == "a"))
+
+
+def test_spent_privacy_is_found_in_its_copy_when_the_state_folder_is_another(sites):
+    def fleet():
+        return site_lab.DirectFleet({name: sites.client(name, ledger_copy=sites.folder / name) for name in HELD})
+
+    sites.serve("fed-ncm", fleet(), **BRIEF | PRIVATE)
+    shutil.rmtree(sites.folder / "state")
+    with pytest.raises(RunFailed, match="No site was ready"):
+        sites.serve("fed-ncm", again := fleet(), **BRIEF | PRIVATE)
+    assert "spent epsilon 8" in again.refusals[0]
+
+
+def test_a_private_site_refuses_training_images_among_its_test_images(sites):
+    data = sites.own_data()
+    shutil.copy(data / "a/train/class1/3.png", data / "a/test/class1/copy.png")
+    fleet = sites.fleet()
+    sites.serve("fed-ncm", fleet, **BRIEF | PRIVATE)
+    assert "also training images" in fleet.refusals[0] and "copy.png" in fleet.refusals[0]
+    assert {message.header.kind for name, message in fleet.received if name == "a"} == {"declined", "nothing"}
+
+
+def test_under_privacy_one_file_changes_at_most_one_picked_image(tmp_path):
+    data = toy.write_folders(tmp_path / "a", train=8, test=1)
+    settings = plan_for("fed-ncm", **PRIVATE, **{"split.base_images": 4}).settings
+
+    def picked():
+        scenario = scenario_of_sites(load_dataset("sites", tmp_path, settings.data), settings)
+        return {scenario.train_images.name(row) for row in np.concatenate(scenario.train_rows)}
+
+    before = picked()
+    assert len(before) == 4 * 4 + 4 * 3
+    for path in [*data.glob("train/class0/*"), *data.glob("train/class5/*")]:
+        content = path.read_bytes()
+        path.unlink()
+        after = picked()
+        assert before - after <= {str(path)} and len(after) == len(before)
+        assert {Path(name).parent for name in after - before} <= {path.parent}
+        path.write_bytes(content)
+    shutil.copy(first := min(before), Path(first).with_name("z.png"))  # a second copy would double its image's weight
+    assert picked() == before
+
+
+def test_the_noise_covers_a_swapped_image_only_where_a_cap_picks_the_images(sites):
+    fleet = sites.fleet()
+    sites.serve("fed-ncm", fleet, **BRIEF | {"privacy.epsilon": 0.1, "split.base_images": 0})
+    sums = [upload.tensors[SUMS] for upload in uploads_of(fleet) if upload.tensors]
+    base, few_shot = (float(torch.cat([one for one in sums if len(one) == ways]).std()) for ways in (4, 2))
+    one_image = noise_multiplier(0.1, 1e-5, 1) / 0.95**0.5
+    assert (base, few_shot) == pytest.approx((one_image, 2 * one_image), rel=0.2)  # over 5 standard errors
 
 
 def asked_with(method="lander", **changes):
@@ -406,7 +612,8 @@ def test_a_site_uses_its_own_device_and_its_own_copy_of_the_servers_weights(tmp_
 @pytest.mark.parametrize(
     ("update", "own", "methods", "cause"),
     [
-        ({}, PRIVATE, [], "privacy.epsilon=8.0, but the server's run has 0.0"),
+        ({}, PRIVATE, [], "privacy.epsilon=8 and privacy.delta=1e-05, but the server's run has no privacy"),
+        ({}, {"shots": 2}, [], "shots=2, but the server's run has 3"),
         ({}, {}, ["fed-ncm"], "not among this site's --methods"),
         ({"method": "their-plugin"}, {}, [], "which this site lacks"),
         ({"method_version": 99}, {}, [], "another version of lander"),
@@ -417,3 +624,30 @@ def test_a_site_uses_its_own_device_and_its_own_copy_of_the_servers_weights(tmp_
 def test_a_site_refuses_a_run_that_its_operator_has_not_allowed(update, own, methods, cause):
     with pytest.raises(UserError, match=cause):
         agreed_plan(asked_with().model_copy(update=update), own, methods)
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "delta", "own", "is_accepted"),
+    [
+        (4.0, 1e-6, PRIVATE, True),
+        (8.0, 1e-5, PRIVATE, True),
+        (8.5, 1e-5, PRIVATE, False),
+        (8.0, 0.99, PRIVATE, False),
+        (8.0, 1e-4, PRIVATE | {"privacy.delta": 1e-3}, True),
+        (8.0, 1e-5, PRIVATE | {"privacy.delta": 1e-6}, False),
+    ],
+)
+def test_a_sites_demand_bounds_both_epsilon_and_delta(epsilon, delta, own, is_accepted):
+    asked = asked_with("fed-ncm", **{"privacy.epsilon": epsilon, "privacy.delta": delta})
+    if is_accepted:
+        privacy = agreed_plan(asked, own, []).settings.privacy
+        assert (privacy.epsilon, privacy.delta) == (epsilon, delta)
+    else:
+        with pytest.raises(UserError, match="This site allows at most"):
+            agreed_plan(asked, own, [])
+
+
+def test_a_method_that_reveals_images_needs_the_sites_consent():
+    with pytest.raises(UserError, match=r"can rebuild this site's images.* --methods lga"):
+        agreed_plan(asked_with("lga"), {}, [])
+    assert agreed_plan(asked_with("lga"), {}, ["lga"]).method.name == "lga"

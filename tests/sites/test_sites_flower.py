@@ -1,5 +1,6 @@
 """Flower's Fleet API and client on loopback, with the sites in threads. `make sites-demo` has real processes."""
 
+import itertools
 import os
 import shutil
 import socket
@@ -24,14 +25,14 @@ from ffscil.sites import client as client_module
 from ffscil.sites import keys, messages
 from ffscil.sites.client import Link, take_part
 from ffscil.sites.flower import fleet as fleet_module
-from ffscil.sites.flower import node
+from ffscil.sites.flower import internals, node
 from ffscil.sites.flower.contents import MOST_HTTP_BYTES
 from ffscil.sites.flower.fleet import Fleet
 from ffscil.sites.messages import Message
 from ffscil.sites.names import Address, parse_address
 from ffscil.sites.transport import Requester
 from paths import ROOT
-from site_lab import HELD, SiteLab
+from site_lab import HELD, Relay, SiteLab
 
 ANY_PORT = Address("127.0.0.1", 0)
 MEGABYTE = 10**6
@@ -41,6 +42,7 @@ PATIENCE = 120  # seconds; only a failing test waits so long
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(client_module, "LONGEST_PAUSE", 0.1)
+    monkeypatch.setattr(node, "RETRY_PAUSE_SECONDS", 0.05)
 
 
 @pytest.fixture(scope="module")
@@ -167,8 +169,8 @@ def test_an_unknown_site_is_refused(key_dir, tmp_path, capsys):
 
 
 def test_a_known_public_key_is_no_use_without_its_private_half(key_dir, monkeypatch):
-    honest = node.NodeAuthHttpInterceptor
-    monkeypatch.setattr(node, "NodeAuthHttpInterceptor", lambda _, public: honest(keys.key_from_name("a"), public))
+    honest = internals.NodeAuthHttpInterceptor
+    monkeypatch.setattr(internals, "NodeAuthHttpInterceptor", lambda _, public: honest(keys.key_from_name("a"), public))
     with listening(key_dir) as (fleet, address):
         with pytest.raises(UserError, match="refuses this site's signed time"):
             take_part(Scripted(None), link_of("a", key_dir, address))
@@ -192,6 +194,32 @@ def test_keys_on_one_side_only_are_named_as_the_cause(key_dir):
     plain = Fleet(keys.known_sites(key_dir), MEGABYTE)
     with plain.listening(ANY_PORT, None) as address, pytest.raises(UserError, match="does not use TLS"):
         take_part(Scripted(None), link_of("a", key_dir, address))
+
+
+@pytest.mark.skipif(not keys.SOCKET_TABLES[0].exists(), reason="only Linux says who owns a socket")
+def test_without_keys_another_user_of_the_machine_is_neither_server_nor_site(monkeypatch, capsys):
+    def as_another_users(real):
+        """The system's own table, in which every socket now has another owner."""
+        rows = [line.split() for line in real.read_text().splitlines()]
+        return "\n".join(" ".join([*row[:7], str(os.getuid() + 1), *row[8:]]) for row in rows)
+
+    class Table:
+        exists = staticmethod(lambda: True)
+        read_text = staticmethod(lambda real=keys.SOCKET_TABLES[0]: as_another_users(real))
+
+    key = keys.key_from_name("a")
+    fleet = Fleet({"a": keys.public_bytes(key.public_key())}, MEGABYTE)
+    with fleet.listening(ANY_PORT, None) as address:
+        with joined(link := Link(address, key, None, MEGABYTE)):
+            assert fleet.joins("a") == 1
+        monkeypatch.setattr(keys, "SOCKET_TABLES", [Table])
+        with pytest.raises(UserError, match="Another user of this machine listens"):
+            take_part(Scripted(None), link)
+        monkeypatch.setattr(node, "is_another_users", lambda port: False)
+        with pytest.raises(UserError, match="does not know this site"):
+            take_part(Scripted(None), link)
+        assert fleet.joins("a") == 1
+    assert "Refused another user of this machine as site a" in capsys.readouterr().err
 
 
 def test_the_server_opens_one_port_with_the_fleet_api_alone_and_starts_no_process(key_dir):
@@ -289,6 +317,72 @@ def test_a_second_process_takes_a_sites_place_only_when_the_first_is_silent(key_
             assert fleet.joins("a") == 2
 
 
+@contextmanager
+def echo_through_relay(key_dir, **link):
+    """The site negates the tensors, since pieces that the server has already would not travel."""
+    echo = Scripted(lambda sent: Message(sent.header, {name: -tensor for name, tensor in sent.tensors.items()}))
+    with listening(key_dir) as (fleet, address), Relay(address.port, **link) as relay:
+        site = in_thread(take_part, echo, link_of("a", key_dir, Address(address.host, relay.port)))
+        while not fleet.is_online("a"):
+            assert not site.done()
+            time.sleep(0.02)
+        yield fleet, relay
+        finish(fleet, site)
+
+
+def test_a_piece_crosses_the_slowest_link_within_half_of_the_timeout():
+    assert internals.PIECE_BYTES * 8 / 200_000 < node.TIMEOUT_SECONDS / 2
+
+
+def test_a_message_that_takes_longer_than_the_timeout_and_the_deadline_arrives(key_dir, monkeypatch):
+    monkeypatch.setattr(internals, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(node, "TIMEOUT_SECONDS", 2.0)
+    sent = torch.randn(75_000)  # 3 seconds in each direction
+    with echo_through_relay(key_dir, rate=100_000) as (fleet, relay):
+        answers = Requester(fleet, deadline=4).ask(["a"], lambda *_: Message(messages.Nothing(), {"x": sent}))
+    assert torch.equal(answers.given["a"].tensors["x"], -sent)
+    assert min(relay.carried.values()) > 300_000
+
+
+def test_a_broken_connection_costs_only_its_piece(key_dir):
+    sent, cuts = torch.randn(2 * MEGABYTE), [3 * MEGABYTE, 7 * MEGABYTE]
+    with echo_through_relay(key_dir, cuts={"up": cuts, "down": cuts}) as (fleet, relay):
+        assert torch.equal(ask(fleet, {"x": sent}).given["a"].tensors["x"], -sent)
+        assert fleet.joins("a") == 1
+    assert relay.cuts == {"up": [], "down": []}
+    assert all(8 * MEGABYTE < size < 8.2 * MEGABYTE + 2 * internals.PIECE_BYTES for size in relay.carried.values())
+
+
+@pytest.mark.parametrize(("call", "lost"), [("PushMessages", 1), ("PushObject", 1), ("PushObject", 5)])
+def test_an_upload_goes_on_when_only_the_servers_response_is_lost(key_dir, monkeypatch, call, lost):
+    honest, calls = getattr(internals.FleetClient, call), itertools.count(1)
+
+    def losing(self, request):
+        response = honest(self, request)
+        if next(calls) == lost:
+            raise httpx.ReadError("lost")
+        return response
+
+    monkeypatch.setattr(internals.FleetClient, call, losing)
+    with echo_through_relay(key_dir) as (fleet, _):
+        assert ask(fleet, {"x": torch.ones(1)}).given["a"].tensors == {"x": -1}
+        assert fleet.joins("a") == 1
+
+
+@pytest.mark.parametrize(("scheme", "cause"), [("socks5", r"httpx\[socks\]"), ("socks4", "no proxy's address")])
+def test_a_proxy_is_passed_over_on_loopback_and_named_where_it_cannot_be_used(key_dir, monkeypatch, scheme, cause):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    with listening(key_dir) as (fleet, address):
+        monkeypatch.setenv("ALL_PROXY", f"{scheme}://{address}")
+        with joined(link_of("a", key_dir, address)):
+            assert fleet.is_online("a")
+        monkeypatch.setattr(Address, "is_loopback", False)
+        with pytest.raises(UserError, match=cause):
+            take_part(Scripted(None), link_of("a", key_dir, address))
+
+
 def test_a_demo_process_ends_when_its_parent_is_killed(tmp_path):
     script = (
         "import sys, time; from pathlib import Path; from sites_demo import Process; "
@@ -332,6 +426,7 @@ SERVE = ("serve", "--method", "fed-ncm", "--profile", "demo")
         ((*SERVE, "--keys", "."), "has no site's public key"),
         (("site", "--data", "missing"), "does not exist"),
         (("site", "--data", ".", "--keys", "."), "ffscil keys site"),
+        (("site", "--data", ".", "--name", "a", "--set", "privacy.delta=1e-6"), "alone protects nothing"),
         (("site", "--data", ".", "--max-message", "0"), "--max-message must be"),
     ],
 )

@@ -1,7 +1,10 @@
 """Three sites with toy images, and a server that calls them directly, though with every message encoded."""
 
 import shutil
+import socket
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +60,9 @@ class DirectFleet:
     def joins(self, name):
         return 1
 
+    def pieces_moved(self, name):
+        return 0
+
     def send(self, name, message):
         self.sent.append((name, message))
         try:
@@ -85,8 +91,8 @@ class SiteLab:
         own = {"device": "cpu"} | given.pop("own_settings", {})
         return TakingTurns(name, self.data / name, self.folder / "state" / name, own, **given)
 
-    def fleet(self, tamper=None):
-        return DirectFleet({name: self.client(name) for name in sorted(HELD)}, tamper)
+    def fleet(self, tamper=None, **given):
+        return DirectFleet({name: self.client(name, **given) for name in sorted(HELD)}, tamper)
 
     def serve(self, method, fleet=None, deadline=600, classes=(), **changes):
         return SiteServer(plan_for(method, **changes), self.results, fleet or self.fleet(), deadline, classes).serve()
@@ -98,3 +104,51 @@ class SiteLab:
         """A copy that the test may change."""
         self.data = shutil.copytree(self.data, self.folder / "data")
         return self.data
+
+
+class Relay:
+    """A poor link on loopback. All its connections share `rate` bytes a second in each direction.
+
+    `cuts` lists, for "up" and "down", the numbers of bytes after which the connection that carries them is broken.
+    """
+
+    def __init__(self, port, rate=0, cuts=None):
+        self.target, self.rate = ("127.0.0.1", port), rate
+        self.cuts = {way: list((cuts or {}).get(way, ())) for way in ("up", "down")}
+        self.carried = {"up": 0, "down": 0}
+        self._busy = {"up": threading.Lock(), "down": threading.Lock()}
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self._hang_up(self._listener)
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                site, server = self._listener.accept()[0], socket.create_connection(self.target)
+                for ends in (("up", site, server), ("down", server, site)):
+                    ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+
+    def _carry(self, way, source, sink):
+        with suppress(OSError):
+            while data := source.recv(4096):
+                with self._busy[way]:
+                    time.sleep(len(data) / self.rate if self.rate else 0)
+                    self.carried[way] += len(data)
+                    if self.cuts[way] and self.carried[way] > self.cuts[way][0]:
+                        self.cuts[way].pop(0)
+                        break
+                sink.sendall(data)
+        self._hang_up(source, sink)
+
+    @staticmethod
+    def _hang_up(*sockets):
+        for one in sockets:
+            with suppress(OSError), one:
+                one.shutdown(socket.SHUT_RDWR)

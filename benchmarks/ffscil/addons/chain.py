@@ -12,7 +12,7 @@ from ffscil.settings import FULL_BITS, PrivacySettings, RunSettings, ServerSetti
 
 
 def add_ons_for(method: Method, settings: RunSettings, partition: Partition | None = None, name: str = "") -> AddOns:
-    """Raises UserError if one cannot cover the method, which it calls `name`. Only a simulation has a partition."""
+    """Build the run's add-ons. Raise UserError if one cannot cover the method, which the message calls `name`."""
     chain: list[AddOn] = []
     if settings.upload.bits != FULL_BITS:
         chain.append(Quantising(method, settings.upload.bits))
@@ -32,7 +32,7 @@ def add_ons_for(method: Method, settings: RunSettings, partition: Partition | No
 
 
 def _idle_settings(settings: RunSettings) -> list[str]:
-    """Or a run with only privacy.clip might be taken for a private one."""
+    """Note the settings of add-ons that are off, or a run with only privacy.clip might be taken for a private one."""
     notes = []
     if not settings.privacy.epsilon and settings.privacy != PrivacySettings():
         notes.append("privacy.delta and privacy.clip do nothing without privacy.epsilon, so this run is not private")

@@ -2,7 +2,8 @@
 
 One image adds a vector of length at most `clip` to the sums, 1 to the counts, and at most clip^2 to the triangle of the
 Gram matrix. Each part's noise is that bound times z / sqrt(share). The shares sum to 1, so the three together are one
-Gaussian release with the noise multiplier z.
+Gaussian release with the noise multiplier z. Where a site caps its images, one file more or less may swap one image for
+another of its class. That moves the sums by up to 2 clip, and the Gram matrix by up to sqrt(2) clip^2.
 """
 
 import math
@@ -27,7 +28,7 @@ HIGHER_ORDERS = [2**power for power in range(6, 15)]
 
 @cache
 def noise_multiplier(epsilon: float, delta: float, releases: int) -> float:
-    """The noise's standard deviation, over the sensitivity, with which so many releases together keep the budget.
+    """Find the noise's standard deviation, over the sensitivity, with which so many releases keep the budget.
 
     The server knows which sites it has drawn, so their sampling hides nothing and the sample rate is 1.
     """
@@ -54,7 +55,7 @@ def noise_multiplier(epsilon: float, delta: float, releases: int) -> float:
 
 
 def noisy(exact: Tensor, deviation: float, random_bytes: RandomBytes) -> Tensor:
-    """In fp32 on the CPU. It is added in fp64, so the last bits of the result say little about the exact value.
+    """Add noise in fp64 and round to fp32, so that the last bits of the result say little about the exact value.
 
     Each draw takes bytes of its own. A generator's seed would be far too short a secret: torch's keeps 32 bits.
     """
@@ -67,9 +68,11 @@ COUNTS_SHARE, GRAM_SHARE = 0.05, 0.15
 SUMS, COUNTS, GRAM = "noisy sums", "noisy counts", "noisy gram"
 
 
-def deviations(multiplier: float, clip: float, gram: bool) -> dict[str, float]:
-    """Of the noise on each part."""
+def deviations(multiplier: float, clip: float, gram: bool, swaps: bool = False) -> dict[str, float]:
+    """Return the standard deviation of the noise on each part. With `swaps`, it also covers a replaced image."""
     bounds, shares = {SUMS: clip, COUNTS: 1.0, GRAM: clip**2}, {COUNTS: COUNTS_SHARE}
+    if swaps:
+        bounds |= {SUMS: 2 * clip, GRAM: math.sqrt(2) * clip**2}
     if gram:
         shares[GRAM] = GRAM_SHARE
     shares[SUMS] = 1 - sum(shares.values())
@@ -77,7 +80,7 @@ def deviations(multiplier: float, clip: float, gram: bool) -> dict[str, float]:
 
 
 def clipped_statistics(features: Tensor, labels: Tensor, classes: list[int], clip: float, gram: bool) -> Tensors:
-    """With a row for each of `classes`, whether or not an image has it. Every label must be among them."""
+    """Sum the clipped features, with a row for each of `classes`, which must include every label."""
     rows = features.cpu().double().flatten(1).nan_to_num(0, 0, 0)
     rows = rows * (clip / rows.norm(dim=1, keepdim=True)).clamp(max=1)
     members = (labels.cpu() == torch.tensor(classes, device="cpu")[:, None]).double()
@@ -93,7 +96,7 @@ def noisy_report(statistics: Tensors, classes: list[int], noise: dict[str, float
 
 
 def pooled_report(reports: list[Tensors], noise: dict[str, float], clip: float) -> Tensors:
-    """One message of the usual form for the method. It uses only what was released, and so costs no privacy."""
+    """Pool noisy reports into one message for the method. That uses only what was released, and costs no privacy."""
     classes, places = torch.cat([report["classes"] for report in reports]).unique(return_inverse=True)
 
     def by_class(name: str) -> Tensor:

@@ -28,6 +28,7 @@ from ffscil.maths import mean_of
 from ffscil.method import LocalData, Method, Phase, Task, Update, Upload
 from ffscil.protocol.partition import Partition
 from ffscil.protocol.returns import NotFinite
+from ffscil.protocol.site_data import SitesScenario, image_cap
 from ffscil.randomness import stream
 from ffscil.settings import RunSettings
 from ffscil.tensors import Tensors, group_of, grouped, value_count
@@ -39,6 +40,8 @@ LAST_ANSWERED = "last answered"  # the task's index, and the phase's position in
 
 @dataclass(frozen=True)
 class Releases:
+    """Who releases what in a task. It follows from the settings and the seed, and never from an image."""
+
     most: int  # the most noisy uploads, of all clients together, that one image can affect
     # Where clients share images: by phase and client, the classes whose statistics that client alone reports.
     reporters: dict[tuple[Phase, int], list[int]]
@@ -57,7 +60,7 @@ def planned_releases(method: Method, task: Task, partition: Partition | None) ->
 
 
 def _most_updates(training: list[Phase], partition: Partition) -> int:
-    """Of any class. A client that has once held a class counts from then on, as its private state may remember it."""
+    """Count the most updates that a class enters. A client that has once held it may remember it from then on."""
     held: dict[int, set[int]] = defaultdict(set)
     updates: Counter[int] = Counter()
     for phase in training:
@@ -68,7 +71,7 @@ def _most_updates(training: list[Phase], partition: Partition) -> int:
 
 
 def _reporters(reporting: list[Phase], partition: Partition) -> dict[tuple[Phase, int], list[int]]:
-    """The first client that is dealt a class reports it."""
+    """Give each class to the first client that holds it, as its one reporter."""
     reporters = {}
     reported: dict[str, set[int]] = defaultdict(set)
     for phase in reporting:
@@ -79,7 +82,7 @@ def _reporters(reporting: list[Phase], partition: Partition) -> dict[tuple[Phase
 
 
 def length(tensors: Tensors) -> float:
-    """Of all values as one vector."""
+    """Return the Euclidean norm of all values as one vector."""
     return sum(float(tensor.cpu().double().square().sum()) for tensor in tensors.values()) ** 0.5
 
 
@@ -89,6 +92,8 @@ def clipped(changes: Tensors, clip: float) -> Tensors:
 
 
 class Privacy(AddOn):
+    """Clips each upload, and adds the Gaussian noise that the budget needs."""
+
     setting = "privacy.epsilon"
 
     def __init__(self, method: Method, settings: RunSettings, partition: Partition | None) -> None:
@@ -103,9 +108,17 @@ class Privacy(AddOn):
         return self._releases[task]
 
     def multiplier(self, task: Task) -> float:
-        """Each task has the whole budget, since an image belongs to one task and no private state outlives that."""
+        """Return the task's noise multiplier.
+
+        Each task has the whole budget, since an image belongs to one task and no private state outlives that.
+        """
         budget = self.settings.privacy
         return noise_multiplier(budget.epsilon, budget.delta, max(1, self.releases(task).most))
+
+    def _deviations(self, task: Task, upload: Upload) -> dict[str, float]:
+        is_at_sites = self.partition is not None and isinstance(self.partition.scenario, SitesScenario)
+        swaps = is_at_sites and image_cap(self.settings, task) > 0
+        return deviations(self.multiplier(task), self.clip, upload.gram, swaps)
 
     def obstacle(self) -> str | None:
         if self.partition and self.partition.has_overlapping_shots:
@@ -158,7 +171,7 @@ class Privacy(AddOn):
         return Update(message, private, trained_values=value_count(upload.parameters(turn.download)))
 
     def _opened(self, turn: Turn) -> tuple[Tensors, Tensors]:
-        """The ledger with this phase noted, and the method's private state. Both start empty in each task.
+        """Return the ledger with this phase noted, and the method's private state. Both start empty in each task.
 
         Phases must come in their order and only once, so that no server can draw more from a site than was planned.
         """
@@ -182,7 +195,7 @@ class Privacy(AddOn):
         return stream(self.settings.seed, f"noise {phase.name}", phase.task.index, phase.round, turn.client).bytes
 
     def _noisy_parameters(self, step: SiteStep, turn: Turn, upload: Upload) -> tuple[Tensors, Tensors]:
-        """The message, and the method's private state."""
+        """Return the noisy message, and the method's private state."""
         update = self._trained(step, turn, upload)
         starts = {name: start.cpu().double() for name, start in upload.parameters(turn.download).items()}
         changes = {name: update.message.get(name, start).cpu().double() - start for name, start in starts.items()}
@@ -196,7 +209,7 @@ class Privacy(AddOn):
         return message, turn.private if update.private is None else update.private
 
     def _trained(self, step: SiteStep, turn: Turn, upload: Upload) -> Update:
-        """A site with no image, or whose training diverged, has changed nothing. Its silence would give that away."""
+        """Run the method's step. A site that has no image, or that diverged, reports no change, which noise hides."""
         if not len(turn.data):
             return Update({})
         try:
@@ -226,8 +239,7 @@ class Privacy(AddOn):
         statistics = clipped_statistics(
             self._features(turn, upload, data), data.labels, classes, self.clip, upload.gram
         )
-        noise = deviations(self.multiplier(task), self.clip, upload.gram)
-        return noisy_report(statistics, classes, noise, self._random_bytes(turn))
+        return noisy_report(statistics, classes, self._deviations(task, upload), self._random_bytes(turn))
 
     def _features(self, turn: Turn, upload: Upload, data: LocalData) -> Tensor:
         assert upload.features is not None
@@ -245,12 +257,11 @@ class Privacy(AddOn):
         if upload.trained and filled:
             return self._within_bound(filled, upload.parameters(merge.download))
         if upload.features and filled:
-            noise = deviations(self.multiplier(merge.phase.task), self.clip, upload.gram)
-            return [pooled_report(filled, noise, self.clip)]
+            return [pooled_report(filled, self._deviations(merge.phase.task, upload), self.clip)]
         return []
 
     def _within_bound(self, messages: list[Tensors], starts: Tensors) -> list[Tensors]:
-        """The true mean change is no longer than `clip`, so the noisy one comes nearer to it when cut to that length.
+        """Cut the noisy mean change to the length `clip`, which brings it nearer to the true one.
 
         Otherwise the noise would take a large model's outputs beyond the range of its numbers.
         """

@@ -20,7 +20,7 @@ from ffscil.errors import UserError
 from ffscil.io import limits
 from ffscil.io.console import say
 from ffscil.io.locks import file_lock
-from ffscil.io.paths import with_paths_hashed
+from ffscil.io.paths import cache_dir, with_paths_hashed
 from ffscil.plan import parse_assignments, with_dotted_keys
 from ffscil.registry import find_method
 from ffscil.sites.names import Address, numbered_sites, parse_address, read_class_list, site_name
@@ -49,7 +49,7 @@ def _require_keys_beyond_loopback(address: Address, keys: Path | None) -> None:
 
 
 def _admitted(args: Namespace) -> dict[str, bytes]:
-    """The public key of each site, in client order."""
+    """Return the public key of each site that the server admits, in client order."""
     from ffscil.sites import keys
 
     names = numbered_sites(name for name in (args.sites or "").split(",") if name.strip())
@@ -112,10 +112,13 @@ def site(args: Namespace) -> None:
     with file_lock(state / ".lock", refuse_second_process):
         import_networks()
         from ffscil.sites.client import Link, SiteClient, take_part
+        from ffscil.sites.journal import LEDGER_DIR
 
-        take_part(
-            SiteClient(name, args.data, state, own_settings, methods, args.stay), Link(address, key, tls, most_bytes)
-        )
+        # The default state folder depends on where the command is run, and spent privacy must be found from anywhere.
+        ledger_copy = None if args.state else cache_dir() / LEDGER_DIR / name
+        client = SiteClient(name, args.data, state, own_settings, methods, args.stay, ledger_copy)
+        say(f"This site keeps its state in {state}, and its decoded images and their features in {cache_dir()}.")
+        take_part(client, Link(address, key, tls, most_bytes))
 
 
 def server_keys(args: Namespace) -> None:
@@ -159,7 +162,7 @@ def add_commands(commands: Commands) -> None:
         type=as_amount,
         default=600,
         metavar="SECONDS",
-        help="for each answer of a site (default: %(default)s)",
+        help="for each answer of a site; it starts anew while a large message moves (default: %(default)s)",
     )
     site_parser = command(
         commands, "site", site, "join a server with this site's own images", "--keys --max-message --plugin"
@@ -170,15 +173,24 @@ def add_commands(commands: Commands) -> None:
     site_parser.add_argument("--server", default="127.0.0.1:9092", metavar="HOST:PORT", help="default: %(default)s")
     site_parser.add_argument("--name", help="default: that of the key, or else of the --data folder")
     site_parser.add_argument(
-        "--state", type=as_path, metavar="DIR", help="for resuming (default: results/local/.sites/NAME)"
+        "--state",
+        type=as_path,
+        metavar="DIR",
+        help="for resuming, and for counting spent privacy (default: results/local/.sites/NAME)",
     )
-    site_parser.add_argument("--methods", type=as_names, default=[], metavar="A,B", help="refuse every other method")
+    site_parser.add_argument(
+        "--methods",
+        type=as_names,
+        default=[],
+        metavar="A,B",
+        help="refuse every other method; one that reveals images, such as lga, runs only if it is named here",
+    )
     site_parser.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="this site's device or weights, or a setting that the run must have",
+        help="this site's device or weights, a setting that the run must have, or a bound on privacy.epsilon",
     )
     site_parser.add_argument("--stay", action="store_true", help="after the run, take part in the server's next ones")
     keys = subcommands(commands, "keys", "make keys for real sites")

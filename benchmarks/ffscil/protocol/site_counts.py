@@ -15,7 +15,7 @@ from ffscil.tensors import Tensors
 
 
 def added(sessions: Mapping[str, Session], site_names: Sequence[str], base_classes: int) -> Session:
-    """One session from those of the sites that tested."""
+    """Add up the sessions of the sites that tested."""
     ordered = [sessions[name] for name in site_names if name in sessions]
     novel_images = [sum(session.total[base_classes:]) for session in ordered]
     return Session(
@@ -34,7 +34,7 @@ def added(sessions: Mapping[str, Session], site_names: Sequence[str], base_class
 
 
 def _added_breakdowns(sessions: Mapping[str, Session], site_names: Sequence[str]) -> Breakdown:
-    """It lists no single wrong image, since those stay at their sites."""
+    """Add up the confusions. The result lists no single wrong image, since those stay at their sites."""
     pairs: Counter[tuple[int, int]] = Counter()
     sites = {name: SiteScore(name=name, total=0, correct=0) for name in site_names}
     for name, session in sessions.items():

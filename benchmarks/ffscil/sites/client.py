@@ -1,10 +1,12 @@
 """A site's process: it joins the server and answers its requests. Whatever leaves a site is returned from here."""
 
+import shutil
 import ssl
 import time
 import traceback
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,24 +23,32 @@ from ffscil.federation.checkpoint import Checkpoint
 from ffscil.federation.site import Site
 from ffscil.images.dataset import UNUSED, Dataset
 from ffscil.io.console import say, some_of
-from ffscil.io.files import hash_json
 from ffscil.method import LocalData, Method, Phase
 from ffscil.plan import RunPlan
 from ffscil.protocol.evaluation import Evaluator
 from ffscil.protocol.history import Breakdown
 from ffscil.protocol.partition import Holding, Partition
+from ffscil.protocol.scenario import Scenario
 from ffscil.protocol.site_counts import has_test_images
-from ffscil.protocol.site_data import counts_of, is_private, joined, loader, scenario_of_sites
+from ffscil.protocol.site_data import (
+    copied_test_images,
+    counts_of,
+    is_private,
+    joined,
+    loader,
+    require_separate_test_images,
+    scenario_of_sites,
+)
 from ffscil.protocol.spot_check import Prober, spot_check
 from ffscil.randomness import derive_seed
 from ffscil.registry import find_method, showing_plugin_errors
-from ffscil.settings import validated
+from ffscil.settings import PrivacySettings, validated
 from ffscil.sites import messages
 from ffscil.sites.flower.node import Connection, Delivery, PlaceTaken, Unreachable, Withdrawn, connected
-from ffscil.sites.journal import Journal
+from ffscil.sites.journal import LEDGER_DIR, Journal, Ledger, restrict_to_owner
 from ffscil.sites.messages import Declined, Finish, Malformed, Message, Plan, Terms, TooLarge
 from ffscil.sites.names import Address
-from ffscil.sites.policy import Refusal, agreed_plan, refusing
+from ffscil.sites.policy import Refusal, Spending, agreed_plan, demanded_privacy, refusing, require_within_budget
 from ffscil.tensors import Tensors, by_group, detached_on_device, digest
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.02, 1.0  # seconds between looks at the server; they grow while it has nothing to say
@@ -47,30 +57,37 @@ MOST_SECONDS_FOR_PLACE = 15.0  # well past the time after which the server gives
 
 @dataclass
 class SiteClient:
+    """A site that answers the server's requests, within what its operator allows."""
+
     name: str
     data: Path
-    state: Path  # the folder of its journals
+    state: Path  # the folder of its journals and its ledger
     own_settings: Mapping[str, Any] = field(default_factory=dict)
     allowed_methods: Sequence[str] = ()
     stays: bool = False  # for further runs
+    ledger_copy: Path | None = None
     _run: "SiteRun | None" = None
     _remarks: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        demanded_privacy(self.own_settings)  # a slip is named now, and not when the server first calls
+        restrict_to_owner(self.state)
 
     def answer(self, message: Message) -> Message:
         request = message.header
         with showing_plugin_errors():
             match request:
                 case messages.Introduce():
-                    return Message(self._introduction(request.plan))
+                    return Message(_introduction(*self._read(request.plan)))
                 case messages.Prepare():
-                    return Message(self._run_under(request.terms).ready())
+                    return Message(self._run_under(request.terms).ready)
                 case messages.Train():
                     return self._run_under(request.terms).train(request, message.tensors)
                 case messages.Score():
                     return Message(self._run_under(request.terms).score(request, message.tensors))
                 case messages.Finish():
-                    if self._run is not None:
-                        self._run.journal.remove()
+                    if request.run:
+                        shutil.rmtree(self.state / request.run, ignore_errors=True)
                     self._run = None
                     return Message(messages.Nothing())
         raise Malformed("its message is no request")
@@ -80,40 +97,27 @@ class SiteClient:
             plan = agreed_plan(asked, self.own_settings, self.allowed_methods)
         with refusing("data"):
             dataset = loader().read_site(self.data, self.name, plan.settings.data, is_private(plan.settings))
+            if is_private(plan.settings):
+                require_separate_test_images(dataset)
         for remark in dataset.remarks if dataset.remarks != self._remarks else ():
             say(remark)
         self._remarks = dataset.remarks
         return plan, dataset
 
-    def _introduction(self, asked: Plan) -> messages.Introduction:
-        plan, dataset = self._read(asked)
-        labels, fingerprint = dataset.test.labels, ""
-        if not is_private(plan.settings):
-            labels, fingerprint = np.concatenate([labels, dataset.train.labels]), dataset.fingerprint()
-        classes = [dataset.class_names[label] for label in np.unique(labels[labels != UNUSED])]
-        return messages.Introduction(classes=classes, fingerprint=fingerprint)
-
     def _run_under(self, terms: Terms) -> "SiteRun":
-        if self._run is not None and self._run.terms == terms:
-            return self._run
-        if self._run is not None and self._run.journal.has_spent_privacy and not self.stays:
-            raise Refusal(
-                "settings",
-                "The server has begun another run, which would spend privacy.epsilon again. If you agree, start this "
-                "site again.",
-            )
-        self._run = self._new_run(terms)
+        if self._run is None or self._run.terms != terms:
+            self._run = self._new_run(terms)
         return self._run
 
     def _new_run(self, terms: Terms) -> "SiteRun":
         if terms.client >= terms.sites:
             raise Malformed("its terms give this site no place")
         plan, dataset = self._read(terms.plan)
-        settings, sites = plan.settings, [str(client) for client in range(terms.sites)]
+        settings, sites = plan.settings, [self.name if client == terms.client else "" for client in range(terms.sites)]
         if unused := [name for name in dataset.class_names if name and name not in terms.classes]:
             say(f"Note: the run does not have these classes, so their images are not used: {some_of(unused)}.")
         with refusing("data"):
-            own = joined({sites[terms.client]: dataset}, sites, terms.classes, settings.data)
+            own = joined({self.name: dataset}, sites, terms.classes, settings.data)
             scenario = scenario_of_sites(own, settings)
             scenario.check_images()
         with refusing("settings"):
@@ -127,17 +131,47 @@ class SiteClient:
             method_settings = validated(method_class.Settings, plan.method_settings, "method.")
             method = method_class(method_settings, scenario.shape, backbone)
             method.check()
-            add_ons = add_ons_for(method, settings, name=plan.method.name)
+            partition = Partition(scenario, settings.federation, settings.seed)
+            add_ons = add_ons_for(method, settings, partition, plan.method.name)
         journal = Journal(self.state / terms.run, compute.device, is_private(settings))
-        journal.require_unchanged(hash_json(terms.model_dump()), dataset.fingerprint())
+        charge = self._charge_for(settings.privacy, journal.open(terms, dataset.fingerprint()))
         say(
             f"Taking part in {plan.title}, with {sum(counts_of(scenario.train_rows))} training and "
             f"{sum(counts_of(scenario.test_rows))} test images. The method sends: {plan.method.sends}."
         )
         for note in add_ons.notes(is_real=True):
             say(f"{note}.")
-        partition = Partition(scenario, settings.federation, settings.seed)
-        return SiteRun(terms, plan, method, add_ons, partition, compute, journal)
+        ready = _ready(plan, dataset, scenario)
+        return SiteRun(terms, plan, ready, method, add_ons, partition, compute, journal, charge)
+
+    def _charge_for(self, privacy: PrivacySettings, receipt: str) -> Callable[[], None]:
+        """Check that the site can afford the run, and return the function that enters it in the ledger."""
+        ledger = Ledger([self.state / LEDGER_DIR, *filter(None, [self.ledger_copy])])
+        with refusing("budget"):
+            require_within_budget(privacy, ledger.spent(apart_from=receipt), self.own_settings)
+        if not privacy.epsilon:
+            return lambda: None
+        return partial(ledger.charge, receipt, Spending(epsilon=privacy.epsilon, delta=privacy.delta))
+
+
+def _introduction(plan: RunPlan, dataset: Dataset) -> messages.Introduction:
+    """Name the site's classes and fingerprint its images. Under privacy nothing may depend on a training image."""
+    labels, fingerprint = dataset.test.labels, ""
+    if not is_private(plan.settings):
+        labels, fingerprint = np.concatenate([labels, dataset.train.labels]), dataset.fingerprint()
+    classes = [dataset.class_names[label] for label in np.unique(labels[labels != UNUSED])]
+    return messages.Introduction(classes=classes, fingerprint=fingerprint)
+
+
+def _ready(plan: RunPlan, dataset: Dataset, scenario: Scenario) -> messages.Ready:
+    introduction = _introduction(plan, dataset)
+    return messages.Ready(
+        train_images=None if is_private(plan.settings) else counts_of(scenario.train_rows),
+        test_images=counts_of(scenario.test_rows),
+        copied_test_images=len(copied_test_images(dataset)),
+        classes=introduction.classes,
+        fingerprint=introduction.fingerprint,
+    )
 
 
 @dataclass
@@ -146,17 +180,14 @@ class SiteRun:
 
     terms: Terms
     plan: RunPlan
+    ready: messages.Ready
     method: Method
     add_ons: AddOns
     partition: Partition
     compute: Compute
     journal: Journal
+    charge_privacy: Callable[[], None]
     groups: dict[str, Tensors] = field(default_factory=dict)  # the downloaded ones, which the server does not repeat
-
-    def ready(self) -> messages.Ready:
-        scenario = self.partition.scenario
-        train_images = None if is_private(self.plan.settings) else counts_of(scenario.train_rows)
-        return messages.Ready(train_images=train_images, test_images=counts_of(scenario.test_rows))
 
     def train(self, request: messages.Train, tensors: Tensors) -> Message:
         phases = [phase for task in self.method.shape.tasks for phase in self.method.phases(task)]
@@ -179,6 +210,7 @@ class SiteRun:
             )
             return Message(header, given.message)
 
+        self.charge_privacy()  # before anything can leave
         return self.journal.answer(request.exchange, request.last_used, reply)
 
     def _whole_download(self, request: messages.Train, tensors: Tensors) -> Tensors | None:
@@ -192,13 +224,13 @@ class SiteRun:
         return dict(sorted(download.items()))
 
     def _local_data(self, phase: Phase) -> LocalData | None:
-        """None if the site is not drawn, which it works out itself, or has no image of the task."""
+        """Return the site's images, or None if it has none of the task or is not drawn, which it works out itself."""
         client = self.terms.client
         classes = self.partition.audience(phase.task, phase.round, phase.audience).get(client)
         if classes:
             holding = self.partition.holding(phase.task, phase.round, client, classes)
         elif is_private(self.plan.settings):  # silence would give away that it has no image, so it sends pure noise
-            holding = Holding(*np.zeros((3, 0), np.int64))
+            holding = Holding(*(np.zeros(0, np.int64) for _ in fields(Holding)))
         else:
             return None
         labels = torch.from_numpy(holding.labels).to(self.compute.device, torch.int64)
@@ -236,7 +268,7 @@ class Link:
 
 
 def take_part(site: SiteClient, link: Link) -> None:
-    """Until the run is finished or, if the site stays, for ever."""
+    """Answer the server until the run is finished or, if the site stays, for ever. Join again when cut off."""
     last_cause, taken_since = "", None
     while True:
         try:
@@ -278,7 +310,7 @@ def _answer_until_finished(site: SiteClient, connection: Connection) -> None:
 
 
 def _handle(site: SiteClient, connection: Connection, delivery: Delivery) -> bool:
-    """Whether the request ends the run."""
+    """Answer one request, and return whether it ends the run."""
     try:
         request = connection.open(delivery)
         answer = _answer_or_failure(site, request)
@@ -299,7 +331,7 @@ def _handle(site: SiteClient, connection: Connection, delivery: Delivery) -> boo
 
 
 def _answer_or_failure(site: SiteClient, request: Message) -> Message:
-    """A step that fails costs the site this exchange, and it stays for the next."""
+    """Answer a request. A step that fails costs the site this exchange, and it stays for the next."""
     try:
         return site.answer(request)
     except (Refusal, Malformed):
@@ -311,8 +343,8 @@ def _answer_or_failure(site: SiteClient, request: Message) -> Message:
 
 
 def _try_to_answer(connection: Connection, delivery: Delivery, message: Message) -> None:
-    """For a site's last word, which must not keep it from ending."""
+    """Send a site's last answer, once, since that must not keep the site from ending."""
     try:
-        connection.answer(delivery, message)
+        connection.answer(delivery, message, retries=False)
     except Exception as error:
         say(f"The server did not get this site's last answer ({type(error).__name__}).")

@@ -1,45 +1,121 @@
-"""A site's stored state of one run. It can go back by one exchange, since the server may not have used an upload."""
+"""What a site stores: a journal for each unfinished run, and a ledger of the privacy that it has spent."""
 
 import json
+import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+from pydantic import BaseModel
 
+from ffscil.errors import UserError
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.io.files import write_atomic
-from ffscil.sites.messages import Malformed, Message, decoded
-from ffscil.sites.policy import Refusal, refusing
+from ffscil.sites.messages import Malformed, Message, Terms, decoded
+from ffscil.sites.policy import Refusal, Spending, refusing
 
 TERMS_FILE = "terms.json"
 CHECKPOINT_DIR = "checkpoint"
+LEDGER_DIR = "privacy-spent"
+LOCK_FILE = ".lock"
+OWNER_ONLY = 0o700
+
+
+def restrict_to_owner(state: Path) -> None:
+    """Make the state folder its owner's alone. In a folder that also holds other things, restrict only our own."""
+    try:
+        state.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
+        entries = [path for path in state.iterdir() if not path.name.startswith(LOCK_FILE)]
+        own = [path for path in entries if path.name == LEDGER_DIR or (path / TERMS_FILE).exists()]
+        for folder in [state, *own] if own == entries else own:
+            folder.chmod(OWNER_ONLY)
+    except OSError as error:
+        raise UserError(f"Cannot keep {state} from other users: {error}. Give --state a folder of your own.") from error
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """A file for each private run in which the site has uploaded. It outlives the run's journal."""
+
+    folders: Sequence[Path]  # each has all the files
+
+    def spent(self, apart_from: str) -> list[Spending]:
+        paths = {path.stem: path for folder in self.folders for path in folder.glob("*.json")}
+        return [self._read(path) for receipt, path in sorted(paths.items()) if receipt != apart_from]
+
+    def charge(self, receipt: str, spending: Spending) -> None:
+        for folder in self.folders:
+            folder.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
+            write_atomic(folder / f"{receipt}.json", spending.model_dump_json())
+
+    @staticmethod
+    def _read(path: Path) -> Spending:
+        try:
+            return Spending.model_validate_json(path.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{path} is damaged, so the privacy that was spent is unknown. Restore it.") from error
+
+
+class Beginning(BaseModel):
+    """How a site began a run."""
+
+    terms: Terms
+    fingerprint: str
+    # The run's name in the ledger. It is lost with the journal, so a run that must draw new noise is charged anew.
+    receipt: str
+
+
+def _are_same(first: Terms, second: Terms) -> bool:
+    """Compare two terms, leaving out what an upgrade of ffscil changes: the protocol, and which settings exist."""
+    shared = first.plan.settings.keys() & second.plan.settings.keys()
+    ignored: dict[str, Any] = {"fingerprint": True, "plan": {"protocol", "settings"}}
+    has_same_settings = all(first.plan.settings[key] == second.plan.settings[key] for key in shared)
+    return has_same_settings and first.model_dump(exclude=ignored) == second.model_dump(exclude=ignored)
 
 
 class Journal:
-    """A folder for each of two exchanges holds the site's checkpoint after it, and the answer that it gave."""
+    """A site's state in one run. It can go back by one exchange, since the server may not have used an upload.
+
+    A folder for each of the two exchanges holds the site's checkpoint after it, and the answer that it gave.
+    """
 
     def __init__(self, folder: Path, device: torch.device, is_private: bool = False) -> None:
         self.folder, self.device, self.is_private = folder, device, is_private
 
-    @property
-    def has_spent_privacy(self) -> bool:
-        return self.is_private and bool(self._answered())
-
-    def require_unchanged(self, terms_hash: str, fingerprint: str) -> None:
-        path, present = self.folder / TERMS_FILE, json.dumps([terms_hash, fingerprint]).encode()
-        if not path.exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            write_atomic(path, present)
-        elif path.read_bytes() != present:
+    def open(self, terms: Terms, fingerprint: str) -> str:
+        """Begin the run, or check that it goes on with the same terms and images. Return its receipt."""
+        now = Beginning(terms=terms, fingerprint=fingerprint, receipt=secrets.token_hex(16))
+        began = self._beginning(now)
+        if began.fingerprint != fingerprint or terms.fingerprint not in ("", fingerprint):
             raise Refusal(
-                "state",
-                "This site's images, or the run's settings, have changed since the run began. Restore them, or have "
-                "the server start a new run in another --results folder.",
+                "changed",
+                "This site's images have changed since the run began. Restore them, or have the server's operator "
+                "delete the run's directory and start it again.",
             )
+        if not _are_same(began.terms, terms):
+            raise Refusal("state", "The run's settings have changed since it began. Have the server start a new run.")
+        self.folder.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
+        write_atomic(self.folder / TERMS_FILE, began.model_dump_json())
+        return began.receipt
+
+    def _beginning(self, now: Beginning) -> Beginning:
+        path = self.folder / TERMS_FILE
+        if not path.exists():
+            return now
+        try:
+            match json.loads(path.read_bytes()):
+                case [str(), str(fingerprint)]:  # protocol 1 kept only a hash of the terms, which upgrades change
+                    return now.model_copy(update={"fingerprint": fingerprint})
+                case stored:
+                    return Beginning.model_validate(stored)
+        except ValueError as error:
+            raise Refusal("state", f"{path} is damaged. Restore it, or have the server start a new run.") from error
 
     def answer(self, exchange: int, last_used: int | None, compute: Callable[[Checkpoint], Message]) -> Message:
-        """An exchange that is asked for again gets the same answer, so privacy noise is never drawn twice."""
+        """Compute an exchange's answer, or repeat the stored one, so that privacy noise is never drawn twice."""
         done, answered = self.folder / str(exchange), self._answered()
         if exchange in answered:
             return self._stored(done)
@@ -81,6 +157,3 @@ class Journal:
             return decoded({path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()})
         except Malformed as error:
             raise Refusal("state", f"The answer stored in {folder} is damaged. Delete that folder.") from error
-
-    def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)

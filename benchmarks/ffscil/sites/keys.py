@@ -21,10 +21,11 @@ PRIVATE_SUFFIX, PUBLIC_SUFFIX = ".key", ".pub"
 CURVE = ec.SECP384R1()  # as Flower's own keys have
 VALID_DAYS = 825
 MOST_KEY_BYTES = 100_000
+SOCKET_TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))  # only Linux has them
 
 
 def make_server_keys(folder: Path, hosts: list[str]) -> Path:
-    """A certificate for the names or addresses under which sites reach the server. It is its own authority."""
+    """Make a self-signed certificate for the names or addresses under which sites reach the server."""
     key, now = ec.generate_private_key(CURVE), datetime.now(UTC)
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "ffscil server")])
     certificate = (
@@ -72,17 +73,31 @@ def _write_pair(private_path: Path, key: ec.EllipticCurvePrivateKey, public_path
 
 
 def public_bytes(key: ec.EllipticCurvePublicKey) -> bytes:
-    """In the form by which Flower knows a node."""
+    """Encode a public key in the form by which Flower knows a node."""
     return key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
 
 
 def key_from_name(name: str) -> ec.EllipticCurvePrivateKey:
-    """For trials on loopback. It tells the sites apart and is no secret: anybody who knows the name can make it."""
+    """Derive a key for trials on loopback. It tells the sites apart, and anybody who knows the name can make it."""
     return ec.derive_private_key(int.from_bytes(hashlib.sha256(name.encode()).digest()), CURVE)
 
 
+def is_another_users(port: int, peer_port: int = 0) -> bool:
+    """Say whether a socket on this machine belongs to neither this user nor root. A listening one has the peer port 0.
+
+    Without keys, this is all that keeps the machine's other users from posing as the server or a site.
+    """
+    for table in (table for table in SOCKET_TABLES if table.exists()):
+        for line in table.read_text().splitlines()[1:]:
+            _, local, peer, _, _, _, _, user, *_ = line.split()
+            is_that_socket = local.endswith(f":{port:04X}") and peer.endswith(f":{peer_port:04X}")
+            if is_that_socket and int(user) not in (0, os.getuid()):
+                return True
+    return False
+
+
 def known_sites(folder: Path) -> dict[str, bytes]:
-    """The public key of each site that the server admits, in client order."""
+    """Read the public key of each site that the server admits, in client order."""
     paths = [path for path in _files(folder) if path.suffix.lower() == PUBLIC_SUFFIX]
     if not paths:
         raise UserError(f"{folder} has no site's public key. Copy into it the NAME.pub that `ffscil keys site` made.")
@@ -104,7 +119,7 @@ def _public_key(path: Path) -> bytes:
 
 
 def own_key(folder: Path, name: str | None) -> tuple[str, ec.EllipticCurvePrivateKey]:
-    """A site's name and private key. `name` chooses among several."""
+    """Read a site's name and private key. `name` chooses among several."""
     paths = {site_name(p.stem): p for p in _files(folder) if p.suffix == PRIVATE_SUFFIX and p.name != SERVER_KEY}
     if name is None and len(paths) > 1:
         raise UserError(f"{folder} has the keys of several sites ({', '.join(paths)}). Choose one with --name.")
@@ -132,7 +147,7 @@ def server_identity(folder: Path) -> ssl.SSLContext:
 
 
 def trust_in_server(folder: Path) -> ssl.SSLContext:
-    """It trusts this one certificate, and none of the system's authorities."""
+    """Make a TLS context that trusts the server's certificate, and none of the system's authorities."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         context.load_verify_locations(folder / CERTIFICATE)

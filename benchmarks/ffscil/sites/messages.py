@@ -13,7 +13,7 @@ from ffscil.io import limits
 from ffscil.protocol.history import Session
 from ffscil.tensors import Tensors
 
-PROTOCOL = 1  # raise it when a message, or a site's choice of images, changes
+PROTOCOL = 2  # raise it when a message, or a site's choice of images, changes
 Count = Annotated[int, Field(ge=0, le=10**15)]
 Name = Annotated[str, Field(max_length=1000, pattern=r"^[^\p{Cc}]*$")]
 Token = Annotated[str, Field(pattern=r"^[0-9a-f]{16,64}$")]
@@ -24,6 +24,8 @@ REASONS = {
     "data": "it cannot use its images",
     "weights": "it lacks the server's backbone weights",
     "state": "its stored state does not fit this run",
+    "changed": "its images have changed since the run began",
+    "budget": "the run would exceed its privacy budget",
     "request": "it could not follow the request",
     "size": "the message is over its size limit",
     "failed": "its step failed, or gave NaN or infinite values",
@@ -35,7 +37,7 @@ class Header(BaseModel):
 
 
 class Plan(Header):
-    """Names and settings, and never code."""
+    """A run as the server describes it: names and settings, and never code."""
 
     protocol: int
     method: Name
@@ -54,6 +56,7 @@ class Terms(Header):
     sites: int = Field(ge=1, le=limits.CLIENTS)
     client: Count
     weights_hash: Name
+    fingerprint: Name  # of the images with which the site began the run, or empty if the server has none
 
 
 class Introduce(Header):
@@ -67,7 +70,7 @@ class Prepare(Header):
 
 
 class Train(Header):
-    """It comes with the download's tensors, less the groups that the site has already."""
+    """A request for an update. It comes with the download's tensors, less the groups that the site has already."""
 
     kind: Literal["train"] = "train"
     terms: Terms
@@ -77,7 +80,7 @@ class Train(Header):
 
 
 class Score(Header):
-    """It comes with the model's state."""
+    """A request for a test, which comes with the part of the model's state that prediction needs."""
 
     kind: Literal["score"] = "score"
     terms: Terms
@@ -87,6 +90,7 @@ class Score(Header):
 
 class Finish(Header):
     kind: Literal["finish"] = "finish"
+    run: Token | None = None  # the run whose stored state the site may now delete
 
 
 class Introduction(Header):
@@ -99,10 +103,14 @@ class Ready(Header):
     kind: Literal["ready"] = "ready"
     train_images: list[Count] | None  # by class; None under privacy
     test_images: list[Count]
+    copied_test_images: Count = 0  # those that are copies of training images
+    # As in an Introduction, which a site that joins late has not given.
+    classes: list[Name] = []
+    fingerprint: Name = ""
 
 
 class Upload(Header):
-    """It comes with the method's message."""
+    """A site's update, which comes with the tensors of the method's message."""
 
     kind: Literal["upload"] = "upload"
     bytes_down: Count
@@ -138,15 +146,17 @@ _headers: TypeAdapter[Request | Answer] = TypeAdapter(Annotated[Request | Answer
 
 
 class Malformed(Exception):
-    """The message says what is wrong in a few words of our own, and quotes nothing that was received."""
+    """A message cannot be used. The error says why in our own words, and quotes nothing that was received."""
 
 
 class TooLarge(Malformed):
-    pass
+    """A message is over --max-message."""
 
 
 @dataclass(frozen=True)
 class Message:
+    """One request or answer."""
+
     header: Request | Answer
     tensors: Tensors = field(default_factory=dict)
 

@@ -3,13 +3,14 @@
 import ipaddress
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from ffscil.errors import UserError
 from ffscil.io import limits
+from ffscil.io.spellings import without_spelling
 from ffscil.io.text import read_text
 
 DEFAULT_PORT = 9092
@@ -33,7 +34,7 @@ class Address:
 
 
 def parse_address(text: str, flag: str) -> Address:
-    """HOST or HOST:PORT, perhaps written as a URL."""
+    """Read HOST or HOST:PORT, which may be written as a URL."""
     try:
         parts = urlsplit(text.strip() if "://" in text else f"//{text.strip()}")
         is_plain = parts.scheme in ("", "http", "https") and parts.path in ("", "/") and not parts.username
@@ -56,25 +57,25 @@ def site_name(text: str) -> str:
 
 
 def numbered_sites(names: Iterable[str]) -> list[str]:
-    """In the order that gives each site its client number, which its random numbers follow from."""
+    """Sort the sites. A site's position is its client number, from which its random numbers follow."""
     ordered = sorted(map(site_name, names))
     limits.require_at_most(len(ordered), limits.CLIENTS, "sites", "The run", "Use fewer.")
-    if twice := _repeated(ordered):
+    if twice := _repeated(ordered, str.casefold):
         raise UserError(f"The site '{twice}' is named twice, if letter case is ignored. Give each site its own name.")
     return ordered
 
 
 def read_class_list(path: Path, encoding: str = "") -> list[str]:
-    """One class on each line, in order of arrival."""
+    """Read a file that has one class on each line, in order of arrival."""
     lines = read_text(path, encoding, "data.encoding").splitlines()
     names = [unicodedata.normalize("NFC", line.strip()) for line in lines if line.strip()]
-    if twice := _repeated(names):
-        raise UserError(f"{path} names the class '{twice}' twice. Remove one.")
+    if twice := _repeated(names, without_spelling):
+        raise UserError(f"{path} names the class '{twice}' twice, if case and spacing are ignored. Remove one.")
     if len(names) < 2:
         raise UserError(f"{path} names {len(names)} classes, and a run needs at least 2. Write one class on each line.")
     return names
 
 
-def _repeated(names: list[str]) -> str | None:
-    counts = Counter(name.casefold() for name in names)
-    return next((name for name in names if counts[name.casefold()] > 1), None)
+def _repeated(names: list[str], key: Callable[[str], str]) -> str | None:
+    counts = Counter(map(key, names))
+    return next((name for name in names if counts[key(name)] > 1), None)

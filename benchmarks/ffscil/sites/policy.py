@@ -6,15 +6,26 @@ from contextlib import contextmanager
 from typing import Any
 
 import timm
+from pydantic import BaseModel, PositiveFloat
 
 from ffscil.errors import UserError
 from ffscil.io.paths import PATH_SETTINGS, is_local_path, with_paths_hashed
 from ffscil.plan import OPERATIONAL, RunPlan, default_settings, plan_run
 from ffscil.protocol.site_data import DATASET
 from ffscil.registry import MethodInfo, find_method, loaded_methods, method_names, profiles
+from ffscil.settings import PrivacySettings, validated
 from ffscil.sites.messages import PROTOCOL, Plan
 
 NO_FILE = ("pretrained", "random", "none", "")
+EPSILON, DELTA = BUDGET = ("privacy.epsilon", "privacy.delta")
+ROUNDING = 1 + 1e-9  # so that 0.1 + 0.2 is within 0.3
+
+
+class Spending(BaseModel):
+    """The privacy that one run has cost a site."""
+
+    epsilon: PositiveFloat
+    delta: PositiveFloat
 
 
 class Refusal(UserError):
@@ -27,6 +38,7 @@ class Refusal(UserError):
 
 @contextmanager
 def refusing(reason: str) -> Iterator[None]:
+    """Turn a UserError into a Refusal with this reason."""
     try:
         yield
     except UserError as error:
@@ -34,7 +46,7 @@ def refusing(reason: str) -> Iterator[None]:
 
 
 def plan_for_sites(plan: RunPlan) -> Plan:
-    """What the server says of its run. A path of its own becomes the name and hash of the weights there."""
+    """Describe the server's run for the sites. A path of its own becomes the name and hash of the weights there."""
     _refuse_a_ceiling(plan.method)
     return Plan(
         protocol=PROTOCOL,
@@ -47,7 +59,7 @@ def plan_for_sites(plan: RunPlan) -> Plan:
 
 
 def agreed_plan(asked: Plan, own_settings: Mapping[str, Any], allowed_methods: Sequence[str]) -> RunPlan:
-    """`own_settings` are the site operator's: its device and files, and demands that the run must meet."""
+    """Check the server's run against the operator's `own_settings`: a device, files, and demands on the run."""
     if asked.protocol != PROTOCOL:
         raise UserError("The server has another version of ffscil. Install the same one on both machines.")
     method = _agreed_method(asked, allowed_methods)
@@ -58,12 +70,56 @@ def agreed_plan(asked: Plan, own_settings: Mapping[str, Any], allowed_methods: S
                 f"The server sets {key} to {value!r}, and a site loads no file or model on the server's word alone. "
                 f"If you agree, give this site --set {key}=VALUE, with that name or the path of your own copy."
             )
-    for key, value in with_paths_hashed(own_settings).items():
+    exact = {key: value for key, value in own_settings.items() if key not in BUDGET}
+    for key, value in with_paths_hashed(exact).items():
         if key not in OPERATIONAL and not _is_same(value, settings.get(key), is_local_path(own_settings[key])):
             raise UserError(
                 f"This site has --set {key}={value}, but the server's run has {settings.get(key)!r}. Change either."
             )
-    return plan_run(method, asked.profile, DATASET, settings | dict(own_settings))
+    plan = plan_run(method, asked.profile, DATASET, settings | exact)
+    _require_demanded_privacy(plan.settings.privacy, own_settings)
+    return plan
+
+
+def demanded_privacy(own_settings: Mapping[str, Any]) -> PrivacySettings | None:
+    """Return the operator's bounds on epsilon and delta, if there are any. An epsilon of 0 accepts no privacy."""
+    given = {key.removeprefix("privacy."): own_settings[key] for key in BUDGET if key in own_settings}
+    demand = validated(PrivacySettings, given, "privacy.") if given else None
+    if demand and DELTA in own_settings and not demand.epsilon:
+        raise UserError(f"{DELTA} alone protects nothing. Give this site --set {EPSILON}=BOUND too.")
+    return demand
+
+
+def _require_demanded_privacy(run: PrivacySettings, own_settings: Mapping[str, Any]) -> None:
+    demand = demanded_privacy(own_settings)
+    if demand is None or not demand.epsilon:
+        return
+    if not (0 < run.epsilon <= demand.epsilon and run.delta <= demand.delta):
+        offered = f"epsilon {run.epsilon:g} and delta {run.delta:g}" if run.epsilon else "no privacy"
+        raise UserError(
+            f"This site allows at most {EPSILON}={demand.epsilon:g} and {DELTA}={demand.delta:g}, but the server's "
+            f"run has {offered}. Change either."
+        )
+
+
+def require_within_budget(run: PrivacySettings, spent: Sequence[Spending], own_settings: Mapping[str, Any]) -> None:
+    """Refuse a run that would take the sum over the site's runs past its demand, or else past that run's budget."""
+    demand = demanded_privacy(own_settings)
+    if not spent or (demand and not demand.epsilon):
+        return
+    epsilon, delta = sum(one.epsilon for one in spent), sum(one.delta for one in spent)
+    earlier = f"Earlier runs have spent epsilon {epsilon:g} and delta {delta:g} on this site's images"
+    if not run.epsilon:
+        cure = f"and this run has no privacy. To give up their guarantee, give this site --set {EPSILON}=0."
+    else:
+        epsilon, delta, limit = epsilon + run.epsilon, delta + run.delta, demand or run
+        if epsilon <= limit.epsilon * ROUNDING and delta <= limit.delta * ROUNDING:
+            return
+        cure = (
+            f"and this run would spend {EPSILON} again. To allow the sum, give this site --set {EPSILON}={epsilon} "
+            f"--set {DELTA}={delta}."
+        )
+    raise UserError(f"{earlier}, {cure} If none of these images took part then, give it another --state folder.")
 
 
 def _agreed_method(asked: Plan, allowed: Sequence[str]) -> MethodInfo:
@@ -73,6 +129,11 @@ def _agreed_method(asked: Plan, allowed: Sequence[str]) -> MethodInfo:
         raise UserError(f"The server runs {asked.method}, which this site lacks. If you trust it, give its --plugin.")
     method = find_method(asked.method).info
     _refuse_a_ceiling(method)
+    if method.reveals_images and method.name not in allowed:
+        raise UserError(
+            f"The server runs {method.name}, with which it can rebuild this site's images. The site would send: "
+            f"{method.sends}. If you agree, give this site --methods {method.name}."
+        )
     if (method.version, method.source_hash) != (asked.method_version, asked.source_hash):
         raise UserError(f"The server has another version of {method.name}. Use the same code on both machines.")
     return method
@@ -104,7 +165,7 @@ def _looks_like_a_path(value: Any) -> bool:
 
 
 def _known_values(method: MethodInfo, key: str) -> list[Any]:
-    """Those that this installation's own profiles and presets name."""
+    """List the values that this installation's own profiles and presets give the setting."""
     values = [default_settings(method, profile, DATASET).get(key) for profile in profiles().values()]
     return [*values, method.release.get(key)]
 

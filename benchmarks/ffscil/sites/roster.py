@@ -7,24 +7,51 @@ from pydantic import BaseModel, ValidationError
 
 from ffscil.errors import UserError
 from ffscil.io.files import write_atomic
+from ffscil.protocol.site_data import left_out_notes
 from ffscil.sites.messages import Ready
 
 ROSTER_FILE = "sites.json"
 
 
 class Roster(BaseModel):
+    """The sites of one run, what they hold, and when they were skipped."""
+
     format_version: int = 1
     run: str  # random, and the name under which sites store their state
     classes: list[str]
     fingerprint: str
+    sites: list[str] = []  # protocol 1 stored none of these three
+    class_list: list[str] | None = None  # what --classes gave
+    site_fingerprints: dict[str, str] = {}
     ready: dict[str, Ready] = {}
     # Who was skipped and why. A step that is repeated after a kill replaces its entry.
     skipped_exchanges: dict[int, dict[str, str]] = {}
     skipped_tests: dict[int, dict[str, str]] = {}  # by task
     untested: dict[int, list[str]] = {}  # by task, the classes whose test images were all at skipped sites
 
+    @property
+    def skipped(self) -> set[str]:
+        return set().union(*self.skipped_exchanges.values(), *self.skipped_tests.values())
+
+    def is_for(self, sites: list[str], class_list: list[str]) -> bool:
+        """Say whether the run was started with these --sites and --classes."""
+        if self.class_list is None:
+            return sites == sorted({*self.ready, *self.skipped}) and class_list in ([], self.classes)
+        return (sites, class_list) == (self.sites, self.class_list)
+
     def save(self, run_dir: Path) -> None:
         write_atomic(run_dir / ROSTER_FILE, self.model_dump_json())
+
+    def data_notes(self) -> list[str]:
+        """List what the tables must say of the sites' images."""
+        ready = dict(sorted(self.ready.items()))
+        notes = left_out_notes({name: site.classes for name, site in ready.items()}, self.classes)
+        return notes + [
+            f"Site {name}: {site.copied_test_images} test images are copies of training images, so accuracy may be "
+            "overstated."
+            for name, site in ready.items()
+            if site.copied_test_images
+        ]
 
     def notes(self) -> list[str]:
         notes = []

@@ -25,7 +25,7 @@ class ScreeningServer(Server):
         return super().exchange(state, phase, transport)
 
     def faults(self, replies: list[Reply], phase: Phase) -> dict[int, str]:
-        """By client, what is wrong with the replies that cannot be used."""
+        """Say, by client, what is wrong with the replies that cannot be used."""
         if own_declaration(self.steps, phase) == Upload():  # such a phase is work of the server's, and may be long
             return {reply.client: MALFORMED for reply in replies if reply.message}
         faults = {reply.client: fault for reply in replies if (fault := self._fault([reply], phase))}
@@ -36,7 +36,7 @@ class ScreeningServer(Server):
         return faults
 
     def _fitting(self, first: Reply, replies: list[Reply], phase: Phase) -> list[int]:
-        """The clients whose replies can be merged with `first`."""
+        """List the clients whose replies can be merged with `first`."""
         kept = [first]
         for reply in replies:
             if reply is not first and not self._fault([*kept, reply], phase):
@@ -60,7 +60,7 @@ class ScreeningServer(Server):
         return None
 
     def _received(self, replies: list[Reply], merge: Merge) -> list[Tensors]:
-        """It also refuses what would be merged without an error, though it breaks the method's declaration."""
+        """Decode the uploads, and refuse one that breaks the method's declaration, even if it could be merged."""
         messages = super()._received(replies, merge)
         upload = own_declaration(self.steps, merge.phase) or Upload()
         if upload.trained and not all(messages):

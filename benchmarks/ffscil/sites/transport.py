@@ -14,6 +14,7 @@ from ffscil.protocol.history import Exchange, Session
 from ffscil.protocol.metrics import PROTOCOLS, STRICT, TASK_GIVEN
 from ffscil.protocol.partition import Partition
 from ffscil.protocol.site_counts import added
+from ffscil.protocol.site_data import left_out_notes
 from ffscil.settings import EvaluationSettings
 from ffscil.sites import messages
 from ffscil.sites.flower.fleet import Fleet
@@ -27,8 +28,12 @@ PAUSE_SECONDS = 0.02
 NOTICE_SECONDS = 30.0
 AWAY = "it is not connected"
 
-# From a site's name, and whether it can be taken to have its earlier downloads.
+# A site's request, from its name and from whether it can be taken to have its earlier downloads.
 Requests = Callable[[str, bool], Message]
+
+
+class ImagesChanged(Exception):
+    """The site that it names no longer has the images with which it began the run."""
 
 
 @dataclass
@@ -39,17 +44,27 @@ class Answers:
 
 @dataclass
 class Requester:
+    """Asks several sites at once, and waits for each until its deadline."""
+
     fleet: Fleet
-    deadline: float  # seconds, for each request
+    deadline: float  # seconds for an answer, counted anew whenever a large message has moved on
     given_up: set[str] = field(default_factory=set)  # they missed an answer, so they are waited for only if connected
 
     def ask(self, names: Sequence[str], requests: Requests, patient: bool = False) -> Answers:
-        """A site that comes back in time is asked again. If `patient`, so is one that declined and came back."""
+        """Collect the answers. A site that returns in time is asked again; if `patient`, even after it has declined."""
         answers, began = Answers(), time.monotonic()
         waiting: dict[str, int | None] = dict.fromkeys(names)  # with the site's process that was asked, by its join
+        pieces, moved_at = dict.fromkeys(names, 0), dict.fromkeys(names, began)
         notice_at = began + NOTICE_SECONDS
-        while waiting and time.monotonic() < began + self.deadline:
+        while waiting:
             for name in list(waiting):
+                if (moved := self.fleet.pieces_moved(name)) > pieces[name]:
+                    pieces[name], moved_at[name] = moved, time.monotonic()
+                if time.monotonic() >= moved_at[name] + self.deadline:
+                    late = f"it missed the deadline of {self.deadline:g} seconds"
+                    answers.missing.setdefault(name, late if self.fleet.is_online(name) else AWAY)
+                    del waiting[name]
+                    continue
                 try:
                     if answer := self._look(name, waiting, requests):
                         answers.given[name] = answer
@@ -63,30 +78,29 @@ class Requester:
                     else:
                         del waiting[name]
             if waiting and time.monotonic() > notice_at:
-                left = began + self.deadline - time.monotonic()
-                say(f"Waiting for {some_of(list(waiting))}, for {left:.0f} more seconds at most.")
+                left = max(moved_at[name] for name in waiting) + self.deadline - time.monotonic()
+                say(f"Waiting for {some_of(list(waiting))}, for {left:.0f} more seconds unless data keeps moving.")
                 notice_at += notice_at - began
             time.sleep(PAUSE_SECONDS)
-        for name in waiting:
-            late = f"it missed the deadline of {self.deadline:g} seconds" if self.fleet.is_online(name) else AWAY
-            answers.missing.setdefault(name, late)
         for name in names:
             self.fleet.withdraw(name)
         self.given_up = (self.given_up - set(answers.given)) | set(answers.missing)
         return answers
 
     def _look(self, name: str, waiting: dict[str, int | None], requests: Requests) -> Message | None:
-        """The site's answer, if it is there. It sends the request first, where that is still to do."""
+        """Return the site's answer if it is there, and send the request if that is still to do."""
         answer = self.fleet.answer(name)
         if answer is None:
             if not self.fleet.is_online(name):
-                if name in self.given_up:
+                if name in self.given_up and waiting[name] is None:  # a busy link delays heartbeats too
                     raise Malformed(AWAY)
             elif waiting[name] != (join := self.fleet.joins(name)) and self._send(name, requests(name, True)):
                 waiting[name] = join
         elif isinstance(answer.header, SendAll):
             self._send(name, requests(name, False))
         elif isinstance(answer.header, Declined):
+            if answer.header.reason == "changed":
+                raise ImagesChanged(name)
             raise Malformed(REASONS.get(answer.header.reason, "it declined"))
         else:
             return answer
@@ -104,6 +118,8 @@ class Requester:
 
 @dataclass
 class RemoteSites:
+    """The sites as the round loop sees them."""
+
     server: ScreeningServer
     requester: Requester
     roster: Roster
@@ -126,12 +142,16 @@ class RemoteSites:
         return self.server.checkpoint.manifest.history.exchanges
 
     def prepare(self, names: Sequence[str], patient: bool = False) -> dict[str, str]:
-        """Has these sites load the run and count their images. It gives those that did not, with the reason."""
+        """Have these sites load the run and count their images. Return those that did not, with the reason."""
         answers = self.requester.ask(names, lambda name, _: Message(messages.Prepare(terms=self._terms(name))), patient)
         for name, answer in answers.given.items():
             ready = answer.header
             if isinstance(ready, messages.Ready) and self._counts_every_class(ready):
                 self.roster.ready[name] = ready
+                self.roster.site_fingerprints.setdefault(name, ready.fingerprint)
+                say(f"Site {name} has these classes: {some_of(ready.classes)}.")
+                for note in left_out_notes({name: ready.classes}, self.roster.classes):
+                    say(note)
             else:
                 answers.missing[name] = MALFORMED
         self.roster.save(self.run_dir)
@@ -214,6 +234,8 @@ class RemoteSites:
         return holdings
 
     def test(self, state: Tensors, task: Task, never_held: Sequence[int]) -> Session:
+        with self.server.step("release", task.index):  # the rest may give one site's images away to the others
+            state = self.server.steps.for_release(state)
         ready = self.roster.ready
         testers = [name for name in self.names if name not in ready or any(ready[name].test_images[: task.stop])]
 
