@@ -1,7 +1,6 @@
 """The data that is on this machine, for commands that must know which copy it is and must not download it."""
 
 import os
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
@@ -23,36 +22,20 @@ def is_named(data: str | None) -> bool:
     return bool(data or os.environ.get("FFSCIL_DATA"))
 
 
-def _is_refused_as_absent(read: Callable[[str | None], object], refusal: UserError) -> bool:
-    """Whether an empty folder is refused in the same words. A partial or damaged copy is refused in others."""
-    with tempfile.TemporaryDirectory() as empty:
-        try:
-            read(empty)
-        except UserError as error:
-            return empty in str(error) and str(error).replace(empty, str(data_dir(None))) == str(refusal)
-        except DataAbsent:
-            pass
-    return False
-
-
 def read_if_present(read: Callable[[str | None], T], data: str | None) -> T:
-    """`read` takes the value of --data. A data set that is neither there nor downloadable is a mistake in that flag."""
+    """Call `read` with the value of --data, and let it raise DataAbsent where it would download."""
     before = may_download.set(False)
     try:
         return read(data)
-    except UserError as error:
-        if not data and _is_refused_as_absent(read, error):
-            raise DataAbsent(f"A sweep would stop: {error}") from error
-        raise
     finally:
         may_download.reset(before)
 
 
 def present_fingerprint(read: Callable[[str | None], str], data: str | None, label: str) -> str | None:
-    """For a report. None means that nothing here tells which copy is meant, so the records alone must."""
+    """Give a report the data's fingerprint, or None if only the records can tell which copy is meant."""
     try:
         if not data and not data_dir(None).exists():
-            raise DataAbsent
+            raise DataAbsent(f"There is no folder {data_dir(None)}.")
         return read_if_present(read, data)
     except DataAbsent as absence:
         if data:
