@@ -12,9 +12,10 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from ffscil.backbones import hub
-from ffscil.backbones.loading import CPU, forget_backbones, load_backbone
+from ffscil.backbones.loading import CPU, build_backbone, forget_backbones, load_backbone, read_backbone
 from ffscil.backbones.text import embed_texts
 from ffscil.errors import UserError
+from ffscil.methods.privilege import pooled_outputs
 from ffscil.settings import BackboneSettings
 from ffscil.studies.fedtpg.clip import load_clip
 from ffscil.tools.fetch import fetch_backbone
@@ -249,3 +250,83 @@ def test_a_text_encoder_is_never_filled_with_guesses(tmp_path, fault):
     ):
         with pytest.raises(UserError, match="Cannot load" if fault == "config" else fault):
             use()
+
+
+def test_a_masked_language_model_gives_its_tokens_and_no_random_pooler(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=6, **sizes)).save_pretrained(tmp_path)
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n")
+    assert embed_texts(str(tmp_path), ["a"], "method.text_encoder")[0].norm() == pytest.approx(1)
+    with pytest.raises(UserError, match="no pooled output"):
+        pooled_outputs(str(tmp_path), ["a"])
+
+
+def save_timm(folder, architecture, stated, **arguments):
+    model = timm.create_model(architecture, img_size=32, num_classes=0, **arguments).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter) / 20)
+    folder.mkdir(exist_ok=True)
+    save_file(model.state_dict(), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"architecture": architecture} | stated))
+    return model
+
+
+def load_at_32(folder):
+    forget_backbones()
+    return load_backbone("vit", BackboneSettings(name=str(folder), size=32), 32, CPU)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "arguments"),
+    [
+        ("test_vit", {"global_pool": "avg", "fc_norm": False}),
+        ("test_vit", {"global_pool": "avg"}),
+        ("test_vit", {"global_pool": "max", "class_token": False, "drop_path_rate": 0.1}),
+        ("test_vit", {"num_heads": 4, "act_layer": "relu", "qk_norm": True}),
+        ("deit_tiny_distilled_patch16_224", {"depth": 2}),
+    ],
+)
+def test_a_timm_folder_gives_timms_features_also_when_packed(tmp_path, architecture, arguments):
+    model = save_timm(tmp_path, architecture, {"model_args": arguments}, **arguments)
+    packed = build_backbone(read_backbone("vit", BackboneSettings(name=str(tmp_path), size=32), 32), CPU)
+    for vit in (load_at_32(tmp_path), packed):
+        torch.testing.assert_close(vit.features(IMAGES), model(vit.preprocess(IMAGES)), atol=1e-4, rtol=1e-4)
+
+
+def test_only_arguments_that_change_the_network_change_the_hash_of_its_weights(tmp_path):
+    save_timm(tmp_path, "test_vit", {})
+
+    def weights_hash(**stated):
+        (tmp_path / "config.json").write_text(json.dumps({"architecture": "test_vit"} | stated))
+        return load_at_32(tmp_path).weights_hash
+
+    assert weights_hash() == weights_hash(global_pool="token", model_args={"num_classes": 7, "num_heads": 2})
+    assert weights_hash() != weights_hash(global_pool="avg", model_args={"fc_norm": False})
+    for unfit in ({"block_fn": "other"}, {"depth": "deep"}):
+        with pytest.raises(UserError, match=next(iter(unfit))):
+            weights_hash(model_args=unfit)
+
+
+@pytest.mark.parametrize("options", [{"do_normalize": False}, {"do_rescale": False}, {"rescale_factor": 1 / 127.5}, {}])
+def test_pixels_are_scaled_as_the_checkpoints_preprocessor_does(tmp_path, options):
+    network("vit").save_pretrained(tmp_path)
+    processor = transformers.ViTImageProcessor(do_resize=False, image_mean=[0.1, 0.2, 0.3], **options)
+    processor.save_pretrained(tmp_path)
+    expected = processor(list(IMAGES.permute(0, 2, 3, 1).numpy()), return_tensors="pt")["pixel_values"]
+    torch.testing.assert_close(load(tmp_path).preprocess(IMAGES), expected.float(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["CLIPVisionModel", "DINOv3ViTModel", "DeiTModel", "IJepaModel"])
+def test_another_type_of_model_is_refused_by_its_type(tmp_path, name):
+    kind = getattr(transformers, name)
+    kind(config := kind.config_class(**TINY | {"hidden_size": 192, "intermediate_size": 8})).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=f"describes a {config.model_type},"):
+        load(tmp_path)
+
+
+def test_reference_weights_are_those_of_their_revision_whatever_main_is(tmp_path, monkeypatch):
+    network("vit").save_pretrained(newest := in_hub_cache(tmp_path))
+    (pinned := network("vit")).save_pretrained(newest.with_name("b" * 40))
+    (newest.with_name("b" * 40) / "preprocessor_config.json").write_text("{}")
+    monkeypatch.setitem(hub.REVISIONS, "lab/net", "b" * 40)
+    assert_features(load("lab/net"), pinned)

@@ -127,6 +127,7 @@ def test_rotated_digits():
     assert len(digits.class_names) == 40 and (turned == upright[:, ::-1, ::-1]).all()
 
 
+@pytest.mark.slow
 def test_bench_reports_both_paths(cli):
     small = {
         "split.few_shot_tasks": 1,

@@ -68,13 +68,13 @@ def test_a_moved_folder_gives_the_same_runs_with_no_hub_and_no_data(cli, machine
     put_vit_in_the_hub_cache(tmp_path / "login-hub")
     write_text_encoder(hub.fetched_folder("lab/text"))
     data = toy.write_folders(tmp_path / "images")
-    settings = toy.settings_for("lander", text_encoder=ABSENT, text_fallback="lab/text", base_epochs=1)
+    settings = toy.settings_for("lander", text_encoder="lab/text", base_epochs=1)
     settings |= {"backbone.name": "lab/vit", "backbone.weights": "pretrained", "split.few_shot_tasks": 1}
     words = ["--profile", "demo", "--dataset", "folder", "--methods", "fed-ncm,lander", *toy.flags(settings)]
     assert cli("sweep", "table1", *words, "--data", data, "--results", tmp_path / "before")[0] == 0
     for _ in range(2):
-        code, _, messages = cli("fetch", *words, "--data", data, "--to", tmp_path / "box")
-        assert code == 0 and ABSENT in messages
+        code, out, _ = cli("fetch", *words, "--data", data, "--to", tmp_path / "box")
+        assert code == 0 and "lab--text" in out and "lab--vit" in out
 
     for gone in (data, tmp_path / "login", tmp_path / "login-hub"):
         shutil.rmtree(gone)
@@ -88,7 +88,7 @@ def test_a_moved_folder_gives_the_same_runs_with_no_hub_and_no_data(cli, machine
     "missing",
     [
         {"backbone.name": "lab/vit", "backbone.weights": "pretrained"},
-        {"method.text_encoder": ABSENT, "method.text_fallback": "none"},
+        {"method.text_encoder": ABSENT},
     ],
 )
 def test_fetch_names_what_it_cannot_get(cli, machine, tmp_path, missing):
@@ -168,6 +168,7 @@ def failures(checks):
     return [name for name, check in checks.items() if check["status"] == "failed" and check["cure"]]
 
 
+@pytest.mark.slow
 def test_doctor_passes_with_no_network_and_leaves_no_results(cli, machine, tmp_path):
     machine("bare")
     checks = examined(cli, "--results", tmp_path / "results")

@@ -25,6 +25,7 @@ ACTIVATIONS = {  # transformers' names, and timm's
     "silu": "silu",
     "swish": "silu",
 }
+VIT_TENSORS = r"(cls|reg)_token|register_tokens|pos_embed|patch_embed\.|norm\.|blocks\.\d+\.(norm\d|attn|mlp|ls\d)\."
 MOST_PARAMETERS = 3 * 10**9  # DINOv2's giant has 1.1 billion
 
 
@@ -65,7 +66,7 @@ class TransformersViT(BaseModel):
 
     @property
     def mlp_width(self) -> int:
-        """The outputs of a block's first linear layer."""
+        """This is the number of outputs of a block's first linear layer."""
         if not self.is_dinov2:
             return self.intermediate_size
         width = int(self.hidden_size * self.mlp_ratio)
@@ -87,12 +88,26 @@ class TransformersViT(BaseModel):
 
 
 def states_a_vit(entries: Mapping[str, Any]) -> bool:
-    """Whether a configuration is enough to build the network."""
+    """Tell whether a configuration is enough to build the network."""
     return bool(entries.get("architecture")) or entries.get("model_type") in (*PLAIN_TYPES, *DINOV2_TYPES)
 
 
+def other_model_type(entries: Mapping[str, Any]) -> str:
+    """Give the configuration's type of model if it is none of the ViTs that can be built here, and else nothing."""
+    model_type = entries.get("model_type")
+    return model_type if isinstance(model_type, str) and not states_a_vit(entries) else ""
+
+
+def other_model_error(name: str, model_type: str) -> UserError:
+    return UserError(
+        f"The {CONFIG} of '{name}' describes a {model_type}, which ffscil cannot use as its ViT. Set backbone.name to "
+        f"a model of one of these types: {', '.join(PLAIN_TYPES + DINOV2_TYPES)}, or to a plain ViT in timm, such as "
+        "vit_base_patch16_224."
+    )
+
+
 def vit_architecture(entries: Mapping[str, Any], tensors: Tensors | None, name: str) -> Architecture:
-    """`entries` are those of the configuration. Where it is of another network than the tensors, the tensors decide."""
+    """Tell the network from its configuration's `entries`. If those are of another network, the tensors decide."""
     if entries.get("architecture"):
         return Architecture(entries["architecture"])
     if states_a_vit(entries):
@@ -102,6 +117,9 @@ def vit_architecture(entries: Mapping[str, Any], tensors: Tensors | None, name: 
             return _from_config(config, name)
     tensors = tensors or {}
     patches = tensors.get("patch_embed.proj.weight")
+    is_plain_vit = "pos_embed" in tensors and all(re.match(VIT_TENSORS, key) for key in tensors)
+    if (model_type := other_model_type(entries)) and not is_plain_vit:
+        raise other_model_error(name, model_type)
     if patches is None or patches.ndim != 4 or len(patches) not in SIZES:
         raise UserError(
             f"Cannot tell which ViT '{name}' is: it has no {CONFIG} of a ViT or DINOv2 that fits its weights. Restore "
@@ -196,7 +214,7 @@ def as_timm(tensors: Tensors) -> Tensors:
 
 
 def with_timms_registers(tensors: Tensors) -> Tensors:
-    """With registers, timm has positions for the patches alone, so the class token's is added to that token."""
+    """Add the class token's position to that token, since with registers timm has positions only for the patches."""
     tensors = dict(tensors)
     positions = tensors["pos_embed"].float()
     tensors["cls_token"] = tensors["cls_token"].float() + positions[:, :1]

@@ -18,7 +18,7 @@ class PlainBlock:
         self.block = block
 
     def __call__(self, x: Tensor, wanted: slice, prefix: Tensor | None, lora: Lora | None) -> Tensor:
-        """The block's output for the `wanted` tokens."""
+        """Give the block's output for the `wanted` tokens."""
         block, normed = self.block, self.block.norm1(x)
         attended = block.attn.proj(attend(block.attn, normed, block.attn.qkv(normed), wanted, prefix, lora))
         x = x[:, wanted] + block.ls1(attended)
@@ -26,7 +26,7 @@ class PlainBlock:
 
 
 class TunedBlock:
-    """LayerScale is folded into the weights before it, and each product takes its residual or activation along."""
+    """A faster block. Its weights hold LayerScale, and each product takes its residual or activation along."""
 
     def __init__(self, block: Any, compute: Compute) -> None:
         def frozen(layer: nn.Linear, layer_scale: Any = None) -> PackedLinear:
@@ -55,7 +55,7 @@ class TunedBlock:
 def attend(
     attention: Any, x: Tensor, projected: Tensor, wanted: slice, prefix: Tensor | None, lora: Lora | None
 ) -> Tensor:
-    """timm's attention between its two projections. `projected` holds the queries, keys and values of `x`."""
+    """Compute timm's attention between its projections. `projected` holds the queries, keys and values of `x`."""
     query, key, value = projected.chunk(3, -1)
     if lora is not None:
         down, up = (factor.to(x.dtype) for factor in lora)

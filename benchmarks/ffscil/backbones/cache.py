@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import stat
 import zlib
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -20,10 +21,12 @@ from ffscil.io.paths import cache_dir
 
 LIMIT_VARIABLE = "FFSCIL_FEATURE_CACHE_MB"
 DEFAULT_MEGABYTES = 1000
+CAPACITY = 120_000  # features in memory; at most 370 MB for a ViT-B
+OWNER_ONLY = 0o600
 
 
 def size_limit() -> int:
-    """Of each store, in bytes. 0 switches them off."""
+    """Give the size limit of each store, in bytes. A limit of 0 switches the stores off."""
     text = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_MEGABYTES)
     if not text.isdecimal():
         raise UserError(f"{LIMIT_VARIABLE} is '{text}'. Set it to a whole number of megabytes, or to 0 for no cache.")
@@ -31,7 +34,7 @@ def size_limit() -> int:
 
 
 class FeatureStore:
-    """Only ever a saving: a feature that is absent, damaged or out of reach is computed again."""
+    """Features on disk, which only ever save time: one that is absent, damaged or out of reach is computed again."""
 
     def __init__(self, name: str, signature: str, folder: Path | None = None) -> None:
         """`signature` names everything, apart from a feature's own key, that its bits depend on."""
@@ -68,6 +71,10 @@ class FeatureStore:
 
     def _connect(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        # Features tell much about their images, so only their owner may read them.
+        self.path.touch(OWNER_ONLY)
+        if self.path.is_file() and stat.S_IMODE(self.path.stat().st_mode) != OWNER_ONLY:
+            self.path.chmod(OWNER_ONLY)
         database = sqlite3.connect(self.path, timeout=60)
         database.execute("PRAGMA synchronous = OFF")  # rows carry checksums
         database.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB, crc INTEGER)")
@@ -84,7 +91,7 @@ class FeatureStore:
 
 @cache
 def _can_be_shared(folder: Path) -> bool:
-    """SQLite needs the system's locks. Without them it waits out its whole timeout, and then blames another process."""
+    """Tell whether the folder has system locks. Without them SQLite times out and blames another process."""
     folder.mkdir(parents=True, exist_ok=True)
     if has_system_locks(folder):
         return True
@@ -102,13 +109,11 @@ def _bytes_in_use(database: sqlite3.Connection) -> int:
     return (pages - free) * size
 
 
-CAPACITY = 120_000  # features; at most 370 MB for a ViT-B
-
-
 class FeatureMemo:
-    """Every pass has one batch size, padded if need be, because kernels round differently at other sizes.
+    """Features in memory, in front of a store on disk.
 
-    So a feature has the same bits whether it was remembered or not, and whichever images came with it.
+    Every pass has one batch size, padded if need be, because kernels round differently at other sizes. So a feature has
+    the same bits whether it was cached or not, and whichever images came with it.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -133,24 +138,31 @@ class FeatureMemo:
 
     @torch.no_grad()
     def lookup(self, keys: Sequence[bytes], compute: Callable[[Tensor], Tensor]) -> Tensor:
-        """The feature of each key. `compute` takes positions in `keys`."""
+        """Give the feature of each key. `compute` takes positions in `keys`."""
         if len(self._features) > CAPACITY:
             self.clear()
         if self.store and (absent := [key for key in keys if key not in self._features]):
             self._features.update(self.store.read(absent))
         missing = list({key: position for position, key in enumerate(keys) if key not in self._features}.values())
-        for start in range(0, len(missing), self._batch_size):
-            positions = missing[start : start + self._batch_size]
-            padded = positions + positions[-1:] * (self._batch_size - len(positions))
-            features = compute(torch.tensor(padded, device=self._device)).cpu()
-            self._features.update(zip((keys[position] for position in positions), features, strict=False))
+        self._features.update(zip((keys[at] for at in missing), self._passes(missing, compute), strict=True))
         if self.store:
             self.store.write({keys[position]: self._features[keys[position]] for position in missing})
         return torch.stack([self._features[key] for key in keys]).to(self._device)
 
+    @torch.no_grad()
+    def computed(self, count: int, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        """Give the features that `lookup` would give with an empty cache, and keep none of them."""
+        return torch.stack(list(self._passes(list(range(count)), compute))).to(self._device)
+
+    def _passes(self, wanted: list[int], compute: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+        for start in range(0, len(wanted), self._batch_size):
+            positions = wanted[start : start + self._batch_size]
+            padded = positions + positions[-1:] * (self._batch_size - len(positions))
+            yield from compute(torch.tensor(padded, device=self._device)).cpu()[: len(positions)]
+
 
 class LastBatch(FeatureMemo):
-    """The plain path's: only so that routing and scoring a test batch share one pass, as they do in research code."""
+    """The plain path keeps one batch, so that routing and scoring it share a pass, as they do in research code."""
 
     _keys: Sequence[bytes] = ()
 

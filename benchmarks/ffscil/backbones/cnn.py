@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ffscil.backbones.cache import FeatureMemo
+from ffscil.backbones.cache_keys import Seal
 from ffscil.backbones.pixels import resized, unit_range
 from ffscil.devices import Compute
 from ffscil.settings import BackboneSettings
@@ -18,7 +19,14 @@ BatchNormInput = tuple[str, Tensor]
 
 
 class FunctionalCNN:
-    """The module is only a template: its weights never change, and every call brings its own."""
+    """The CNN that a method gets as `self.backbone`. Its module is only a template, and every call brings the weights.
+
+    Keep `backbone.initial_weights()` in the state. `backbone(weights, images, train=True)` gives features with
+    gradients to the weights, and `backbone.features(weights, images)` gives cached ones without. Both take uint8
+    images, or floats from 0 to 1, as (image, channel, height, width), and resize and normalise them.
+
+    A feature has `width` values, and the network's input has a side of `size` pixels.
+    """
 
     def __init__(
         self,
@@ -36,6 +44,7 @@ class FunctionalCNN:
             layer.num_batches_tracked = None  # unused with a momentum, and not a number to average
         self.weights_hash = "random" if redraw else digest(model.state_dict())
         self.model = model.requires_grad_(False).to(compute.device)
+        self.seal = Seal(self.model)
         self.size = size
         self.rate_ratio = settings.cnn_rate_ratio
         self.description = description
@@ -51,21 +60,23 @@ class FunctionalCNN:
         self._compute = compute
 
     def initial_weights(self) -> Tensors:
-        """The pretrained weights, or a fresh draw when training from scratch."""
+        """Give the pretrained weights, or a fresh draw when training from scratch."""
         weights = (self._redraw() if self._redraw else self.model).state_dict()
         return {name: weights[name].clone() for name in self._names}
 
     def owns(self, name: str) -> bool:
+        """Tell whether a tensor of this name belongs to the CNN, and not to a layer on top of it."""
         return name in self._names
 
     @staticmethod
     def is_statistic(name: str) -> bool:
+        """Tell whether a tensor is one of BatchNorm's running statistics, which no gradient trains."""
         return name.endswith((".running_mean", ".running_var"))
 
     def __call__(
         self, weights: Mapping[str, Tensor], images: Tensor, train: bool = False, fresh: bool = False
     ) -> Tensor:
-        """Pooled features in fp32. In training mode the running statistics in `weights` are updated in place.
+        """Give pooled features in fp32. In training mode the running statistics in `weights` are updated in place.
 
         `fresh` weights have no pretrained statistics to keep, so theirs are updated whatever the settings say.
         """
@@ -79,17 +90,23 @@ class FunctionalCNN:
             return functional_call(self.model, self._own(weights), x, tie_weights=False).float()
 
     def features(self, weights: Mapping[str, Tensor], images: Tensor) -> Tensor:
-        """Remembered features in evaluation mode, without gradient."""
-        model = digest(self._own(weights)).encode()
-        return self.memo.lookup([model + key for key in row_digests(images)], lambda at: self(weights, images[at]))
+        """Give cached features in evaluation mode, without gradients."""
+
+        def compute(chosen: Tensor) -> Tensor:
+            return self(weights, images[chosen])
+
+        if not self.seal.is_intact():
+            return self.memo.computed(len(images), compute)
+        network = digest(self._own(weights)).encode()
+        return self.memo.lookup([network + key for key in row_digests(images)], compute)
 
     def untrained_features(self, images: Tensor) -> Tensor:
-        """`features` under the pretrained weights, or under one fixed draw where there are none."""
+        """Give `features` under the pretrained weights, or under one fixed draw where there are none."""
         return self.features(self._template_weights, images)
 
     @contextmanager
     def batch_norm_inputs(self) -> Iterator[list[BatchNormInput]]:
-        """Collects each BatchNorm layer's name and input from the passes made inside."""
+        """Collect each BatchNorm layer's name and input from the passes made inside."""
         seen: list[BatchNormInput] = []
 
         def collect(name: str) -> Callable[[nn.Module, tuple[Tensor]], None]:

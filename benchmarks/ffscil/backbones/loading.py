@@ -8,6 +8,7 @@ from typing import Any
 import timm
 import torch
 from timm.layers import SwiGLUPacked
+from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer, checkpoint_filter_fn
 from torch import nn
 
@@ -15,8 +16,9 @@ from ffscil.backbones.architectures import with_timms_registers
 from ffscil.backbones.blueprints import Blueprint, SavedBackbone, ViTLayout
 from ffscil.backbones.cache import FeatureStore
 from ffscil.backbones.cnn import FunctionalCNN
+from ffscil.backbones.configs import CONFIG, checked
 from ffscil.backbones.packed import packing_is_on
-from ffscil.backbones.sources import PRETRAINED, RANDOM, vit_source
+from ffscil.backbones.sources import PRETRAINED, RANDOM, ViTSource, vit_source
 from ffscil.backbones.vit import PromptedViT
 from ffscil.backbones.weights import first_line, hub_weight_files, missing_weights, read_weights
 from ffscil.devices import Compute, device_name, processor_name
@@ -34,31 +36,34 @@ CIFAR_STATISTICS = {"mean": (0.5071, 0.4867, 0.4408), "std": (0.2675, 0.2565, 0.
 def load_backbone(
     kind: str, settings: BackboneSettings, image_side: int, compute: Compute
 ) -> PromptedViT | FunctionalCNN:
+    """Give the ViT or the CNN that the settings name, with the feature cache on disk behind it."""
     contents = str(with_paths_hashed(settings.model_dump()))  # a weights file that changed is another backbone
-    backbone: PromptedViT | FunctionalCNN
     with CPU.step(0):
         if kind == "vit":
             backbone = _vit(settings, compute, contents)
         else:
             backbone = _cnn(settings, settings.cnn_size or image_side, compute, contents)
+    if not backbone.seal.is_intact():  # an earlier run of this process changed it
+        forget_backbones()
+        return load_backbone(kind, settings, image_side, compute)
     backbone.memo.clear()  # these belong to another run's prompts or weights
     keep_on_disk(backbone, compute)
     return backbone
 
 
 def hash_on_any_processor(backbone: PromptedViT | FunctionalCNN) -> str:
-    """Of its weights, for two machines to compare. Processors round a ViT's resampled positions differently."""
+    """Give a hash of the weights that two machines can compare, although they round resampled positions apart."""
     return backbone.checkpoint_hash if isinstance(backbone, PromptedViT) else backbone.weights_hash
 
 
 def forget_backbones() -> None:
-    """The next load reads its files again."""
+    """Let the next load read its files again."""
     _vit.cache_clear()
     _cnn.cache_clear()
 
 
 def feature_signature(network: str, compute: Compute) -> str:
-    """Kernels round differently with other hardware, versions and threads, so those share no features."""
+    """Hash the network with the hardware, versions and threads, since kernels round differently under others."""
     software = [FEATURES_VERSION, torch.__version__, timm.__version__, torch.get_num_threads()]
     if not packing_is_on():
         software.append("unpacked")
@@ -75,7 +80,7 @@ def keep_on_disk(backbone: PromptedViT | FunctionalCNN, compute: Compute, folder
 
 
 def read_backbone(kind: str, settings: BackboneSettings, image_side: int) -> SavedBackbone:
-    """The network that `load_backbone` gives, as data."""
+    """Give the network that `load_backbone` would, as data."""
     with_paths_hashed(settings.model_dump())  # it names a weights file that is missing
     with CPU.step(0):
         blueprint, model = (
@@ -85,7 +90,7 @@ def read_backbone(kind: str, settings: BackboneSettings, image_side: int) -> Sav
 
 
 def build_backbone(saved: SavedBackbone, compute: Compute) -> PromptedViT | FunctionalCNN:
-    """A network of the caller's own, which reads no file and keeps no features on disk."""
+    """Build a network of the caller's own, which reads no file and keeps no features on disk."""
     blueprint, settings = saved.blueprint, saved.blueprint.settings
     with CPU.step(0):
         if blueprint.kind == "vit":
@@ -101,7 +106,7 @@ def _wrapped(blueprint: Blueprint, model: Any, compute: Compute) -> PromptedViT 
     settings = blueprint.settings
     common = (blueprint.size, blueprint.mean, blueprint.std, blueprint.description, compute)
     if blueprint.kind == "vit":
-        return PromptedViT(model, *common, settings.test_crop)
+        return PromptedViT(model, *common, settings.test_crop, blueprint.feature_tokens, blueprint.options_hash)
     redraw = partial(_cnn_module, blueprint.architecture, settings) if settings.cnn_weights == RANDOM else None
     return FunctionalCNN(model, redraw, *common, settings)
 
@@ -119,7 +124,8 @@ def _read_vit(settings: BackboneSettings) -> tuple[Blueprint, nn.Module]:
     name, weights, size = settings.name, settings.weights, settings.size
     source = vit_source(name, weights)
     config = source.config
-    layout = ViTLayout(**source.architecture.options, layer_norm_eps=config.layer_norm_eps)
+    timm_options = _timm_options(source, name)
+    layout = ViTLayout(**source.architecture.options | timm_options, layer_norm_eps=config.layer_norm_eps)
     pretrained = weights == PRETRAINED and source.tensors is None
     model = _vit_module(source.architecture.name, layout, size, pretrained)
     if not isinstance(model, VisionTransformer) or not all(_is_plain(block) for block in model.blocks):
@@ -134,6 +140,11 @@ def _read_vit(settings: BackboneSettings) -> tuple[Blueprint, nn.Module]:
         _fill(model, lambda: _fitted(tensors, model, size), name, weights)
     mean = config.image_mean or config.pretrained_cfg.mean or model.pretrained_cfg["mean"]
     std = config.image_std or config.pretrained_cfg.std or model.pretrained_cfg["std"]
+    mean, std = config.for_unit_range(mean, std)
+    feature_tokens = 2 if isinstance(model, VisionTransformerDistilled) else 1
+    options = timm_options | ({"feature_tokens": feature_tokens} if feature_tokens > 1 else {})
+    if config.has_own_pixel_scale and settings.normalise != "none":
+        options |= {"mean": mean, "std": std}
     description = _description(name, weights, size)
     if settings.normalise == "none":
         mean, std = [0.0] * 3, [1.0] * 3
@@ -144,6 +155,8 @@ def _read_vit(settings: BackboneSettings) -> tuple[Blueprint, nn.Module]:
         kind="vit",
         architecture=source.architecture.name,
         layout=layout,
+        feature_tokens=feature_tokens,
+        options_hash=hash_json(options) if options else "",
         size=size,
         mean=list(mean),
         std=list(std),
@@ -151,6 +164,27 @@ def _read_vit(settings: BackboneSettings) -> tuple[Blueprint, nn.Module]:
         settings=_without_paths(settings),
     )
     return blueprint, model
+
+
+def _timm_options(source: ViTSource, name: str) -> dict[str, Any]:
+    """Give the arguments with which timm's configuration says the network was built, if they change it."""
+    stated = source.config.timm_arguments()
+    if unknown := sorted(stated.keys() - ViTLayout.model_fields.keys()):
+        raise UserError(
+            f"The {CONFIG} of '{name}' builds its network with {', '.join(unknown)} in model_args, which ffscil cannot "
+            "follow. Set backbone.name to another ViT."
+        )
+    if not stated:
+        return {}
+
+    def built(layout: ViTLayout) -> list[object]:
+        with torch.device("meta"):  # no weights are drawn
+            model = _vit_module(source.architecture.name, layout, 224, weight_init="skip")
+        plain = (bool, int, float, str)
+        values = [(key, one) for layer in model.modules() for key, one in vars(layer).items() if isinstance(one, plain)]
+        return [str(model), values, [tensor.shape for tensor in model.parameters()]]
+
+    return {} if built(checked(ViTLayout, stated, name)) == built(ViTLayout()) else stated
 
 
 def _vit_module(architecture: str, layout: ViTLayout, size: int, pretrained: bool = False, **options: Any) -> Any:
@@ -163,7 +197,7 @@ def _vit_module(architecture: str, layout: ViTLayout, size: int, pretrained: boo
 
 
 def _fitted(tensors: Tensors, model: VisionTransformer, size: int) -> Tensors:
-    """With the positions resampled to the model's grid. DINOv2 with registers always does that with antialiasing."""
+    """Resample the positions to the model's grid. DINOv2 with registers always does that with antialiasing."""
     if "register_tokens" in tensors:
         return checkpoint_filter_fn(with_timms_registers(tensors), model, antialias=True)
     return checkpoint_filter_fn(tensors, model, antialias=size < 224)

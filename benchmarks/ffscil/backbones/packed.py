@@ -16,7 +16,7 @@ PACKING_VARIABLE = "FFSCIL_PACK_WEIGHTS"
 
 
 def packing_is_on() -> bool:
-    """It can be switched off, since torch's own products are faster on some processors."""
+    """Tell whether weights are packed. It can be switched off, since torch's own products are faster on some CPUs."""
     text = os.environ.get(PACKING_VARIABLE) or "1"
     if text not in ("0", "1"):
         raise UserError(f"{PACKING_VARIABLE} is '{text}'. Set it to 1, or to 0 for torch's own matrix products.")
@@ -58,7 +58,7 @@ class PackedLinear:
 
 
 class _Product(torch.autograd.Function):
-    """x W^T + b + residual. W is frozen, so no input is kept for the backward pass."""
+    """The product x W^T + b + residual. W is frozen, so no input is kept for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor | None, layer: PackedLinear) -> Tensor:
@@ -75,7 +75,7 @@ class _Product(torch.autograd.Function):
 
 
 class _Transposed(torch.autograd.Function):
-    """g W, as a function of its own so that second derivatives work."""
+    """The product g W, as a function of its own so that second derivatives work."""
 
     @staticmethod
     def forward(ctx: Any, gradient: Tensor, layer: PackedLinear) -> Tensor:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 
 def unit_range(images: Tensor) -> Tensor:
-    """uint8 images as floats in [0, 1]. Float images pass unchanged."""
+    """Turn uint8 images into floats in [0, 1]. Float images pass unchanged."""
     return images if images.is_floating_point() else images.float() / 255
 
 
@@ -23,20 +23,20 @@ def _centre(before: int, after: int) -> slice:
 
 
 def bicubic_centre(images: Tensor, side: int, enlarged: int) -> Tensor:
-    """Resized to `enlarged`, and then cut to `side` at the centre."""
+    """Resize images to `enlarged`, and then cut them to `side` at the centre."""
     kept = _centre(enlarged, side)
     return resized(images, enlarged, "bicubic")[..., kept, kept]
 
 
 @lru_cache(maxsize=8)
 def resizing_matrix(before: int, after: int, mode: str, device: torch.device) -> Tensor:
-    """M, such that M x M^T is `resized(x, after, mode)`."""
+    """Give the matrix M for which M x M^T is `resized(x, after, mode)`."""
     identity = torch.eye(before, device="cpu")[None, None]
     return functional.interpolate(identity, (after, before), mode=mode, antialias=before > after)[0, 0].to(device)
 
 
 def bicubic_by_products(images: Tensor, side: int, enlarged: int | None = None) -> Tensor:
-    """`bicubic_centre` for square images, as two matrix products, which take a fraction of the time."""
+    """Compute `bicubic_centre` for square images as two matrix products, which take a fraction of the time."""
     height, width = images.shape[-2:]
     enlarged = enlarged or side
     if height != width or width == enlarged:

@@ -1,11 +1,19 @@
 """What `backbone.name` and `backbone.weights` stand for. Only the files that they need are read or downloaded."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ffscil.backbones import hub
-from ffscil.backbones.architectures import Architecture, states_a_vit, vit_architecture
+from ffscil.backbones.architectures import (
+    Architecture,
+    other_model_error,
+    other_model_type,
+    states_a_vit,
+    vit_architecture,
+)
 from ffscil.backbones.configs import CONFIG, PREPROCESSOR, Config, checked, read_configs
 from ffscil.backbones.weights import first_line, hub_weight_files, read_weight_files, read_weights, weight_files
 from ffscil.errors import UserError
@@ -36,19 +44,33 @@ def vit_source(name: str, weights: str) -> ViTSource:
         folder = path if path.is_dir() else path.parent
         entries = read_configs([folder / file for file in (CONFIG, PREPROCESSOR) if (folder / file).exists()])
         if tensors is None and (weights == PRETRAINED or weight_files(path)):
-            tensors = read_weights(path)
+            with _naming_other_models(name, entries):
+                tensors = read_weights(path)
     elif "/" not in name or name.startswith("timm/"):
         return ViTSource(Architecture(name.removeprefix("timm/")), tensors)
     elif name in ARCHITECTURES and weights != PRETRAINED:
         return ViTSource(Architecture(ARCHITECTURES[name]), tensors)
     else:
-        if weights == PRETRAINED:
-            tensors = read_weight_files(hub_weight_files(name))
+        files = hub_weight_files(name) if weights == PRETRAINED else []
         entries = _hub_configs(name, needs_preprocessor=weights == PRETRAINED)
-        if tensors is None and not states_a_vit(entries):  # then only the tensors can tell the network
-            tensors = read_weight_files(hub_weight_files(name, "backbone.name"))
+        if not files and tensors is None and not states_a_vit(entries):  # then only the tensors can tell the network
+            files = hub_weight_files(name, "backbone.name")
+        if files:
+            with _naming_other_models(name, entries):
+                tensors = read_weight_files(files)
     config = checked(Config, entries, name)
     return ViTSource(vit_architecture(entries, tensors, name), None if weights == RANDOM else tensors, config)
+
+
+@contextmanager
+def _naming_other_models(name: str, entries: dict[str, Any]) -> Iterator[None]:
+    """Weights that do not read as a ViT's are not damaged if they are those of another type of model."""
+    try:
+        yield
+    except UserError as error:
+        if model_type := other_model_type(entries):
+            raise other_model_error(name, model_type) from error
+        raise
 
 
 def _hub_configs(name: str, needs_preprocessor: bool) -> dict[str, Any]:

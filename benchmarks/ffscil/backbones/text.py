@@ -13,12 +13,13 @@ from ffscil.backbones.configs import CONFIG
 from ffscil.backbones.weights import is_on_this_machine, missing_weights
 
 BATCH = 256
+NO_ENCODER = ("random", "none")  # values of a method's setting that name no model
 # A tokenizer is saved in one of these ways.
 VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",), ("spiece.model",))
 
 
 def embed_texts(encoder: str, texts: list[str], setting: str) -> tuple[Tensor, bool]:
-    """One row per text, and whether the encoder is a CLIP, whose projected output is left unnormalised."""
+    """Give one row per text, and whether the encoder is a CLIP, whose projected output is left unnormalised."""
     model, tokenizer = load_encoder(encoder, setting)
     is_clip = model.config.model_type.startswith("clip")
     with torch.device("cpu"), torch.no_grad():
@@ -35,7 +36,7 @@ def embed_texts(encoder: str, texts: list[str], setting: str) -> tuple[Tensor, b
 
 
 def load_encoder(name: str, setting: str, with_images: bool = False) -> tuple[Any, Any]:
-    """A model and its tokenizer, on the CPU, from the hub or a folder. `setting` is the key that named it.
+    """Load a model and its tokenizer, on the CPU, from the hub or a folder. `setting` is the key that named it.
 
     Of a CLIP, only the text tower is loaded, unless `with_images` asks for both. Then the model must be a CLIP.
     """
@@ -66,9 +67,12 @@ def load_config(source: str) -> Any:
 
 def load_model(kind: Any, source: str) -> Any:
     model, report = load_pretrained(kind, source, lambda: is_on_this_machine(source), output_loading_info=True)
-    # transformers fills what the file lacks with random numbers. Nothing here reads a pooler.
+    # transformers fills what the file lacks with random numbers.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise ValueError(f"its weights lack {len(missing)} tensors, such as {missing[0]}")
+    if report["missing_keys"]:
+        # A masked language model was saved without a pooler. Its tokens are sound, but it has no pooled output.
+        model.pooler = None
     return model.eval()
 
 
@@ -86,11 +90,11 @@ def load_tokenizer(source: str) -> Any:
 
 
 def load_pretrained(kind: Any, source: str, is_cached: Callable[[], bool], **options: Any) -> Any:
-    """From a folder, or from the hub's cache if this part is all there, so that a second run needs no network."""
+    """Load from a folder, or from the hub's cache if this part is all there, so that a second run needs no network."""
     if Path(source).exists():
         return kind.from_pretrained(source, **options)
     config = hub.local_file(source, CONFIG)
     if config and (config.parent == hub.fetched_folder(source) or is_cached()):
         # By its folder: given the name, transformers asks the hub about a .bin file even with local_files_only.
         return kind.from_pretrained(str(config.parent), **options)
-    return kind.from_pretrained(source, **options)
+    return kind.from_pretrained(source, revision=hub.REVISIONS.get(source, "main"), **options)

@@ -1,4 +1,4 @@
-"""The backbones in plain tensor operations, with no remembered features or packed weights, for export to ONNX."""
+"""The backbones in plain tensor operations, with no cached features or packed weights, for export to ONNX."""
 
 from collections.abc import Mapping
 
@@ -30,5 +30,5 @@ class TraceableCNN(FunctionalCNN):
 
 
 def traceable(backbone: PromptedViT | FunctionalCNN) -> PromptedViT | FunctionalCNN:
-    """It shares the weights of `backbone`, which must be in fp32."""
+    """Give a copy that can be exported. It shares the weights of `backbone`, which must be in fp32."""
     return TraceableViT(backbone) if isinstance(backbone, PromptedViT) else TraceableCNN(backbone)

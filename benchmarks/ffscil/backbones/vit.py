@@ -11,24 +11,28 @@ from torch import Tensor
 
 from ffscil.backbones.blocks import PlainBlock, TunedBlock
 from ffscil.backbones.cache import FeatureMemo, LastBatch
+from ffscil.backbones.cache_keys import Seal
 from ffscil.backbones.pixels import bicubic_by_products, bicubic_centre, unit_range
 from ffscil.devices import Compute
 from ffscil.errors import UserError
+from ffscil.io.files import hash_json
 from ffscil.tensors import digest, row_digests
 
 
 @dataclass(frozen=True)
 class Slots:
-    """What a method adds to the ViT. A leading size of 1 serves every image.
+    """What a method adds to the frozen ViT for one pass: prompt tokens, key and value prefixes, or LoRA.
 
-    tokens: (image, token, width), after the class token. The feature is then the mean of their outputs.
-    prefixes: by block, (image, 2, token, width): key and value prefixes, joined after the projections.
-    lora: by block, factors A (2, rank, width) and B (2, width, rank), which add B A x to the query and the value.
+    Pass it beside the images, as in `backbone(images, Slots(prefixes={0: prefix}))`. Blocks are numbered from 0. A
+    tensor whose first size is the number of images gives each image its own, and a first size of 1 serves them all.
     """
 
     tokens: Tensor | None = None
+    """Prompt tokens, as (image, token, width). They follow the class token, and the feature is their mean output."""
     prefixes: Mapping[int, Tensor] = field(default_factory=dict)
+    """By block, key and value prefixes as (image, 2, token, width). They join the attention after its projections."""
     lora: Mapping[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """By block, the factors A as (2, rank, width) and B as (2, width, rank). B A x is added to the query and value."""
 
     def for_images(self, positions: Tensor) -> Slots:
         def chosen(tensor: Tensor) -> Tensor:
@@ -38,7 +42,7 @@ class Slots:
         return Slots(tokens, {block: chosen(prefix) for block, prefix in self.prefixes.items()}, self.lora)
 
     def keys(self, images: Tensor) -> list[bytes]:
-        """For each image, a digest of everything that its feature depends on."""
+        """Give each image's key in the feature cache, which is a digest of the image and of its slots."""
         factors = {f"{block}{side}": pair[side] for block, pair in self.lora.items() for side in (0, 1)}
         layout = f"{list(self.prefixes)}{digest(factors)}".encode()
         parts = [images, *([] if self.tokens is None else [self.tokens]), *self.prefixes.values()]
@@ -50,6 +54,16 @@ EMPTY = Slots()
 
 
 class PromptedViT:
+    """The frozen ViT that a method gets as `self.backbone`. All clients and runs share it, so nothing may change it.
+
+    `backbone(images, slots)` gives features with gradients to the slots, for training. `backbone.features(images,
+    slots)` gives cached ones without gradients, for statistics and tests. Both take uint8 images, or floats from 0 to
+    1, as (image, channel, height, width), and resize and normalise them. For a change that `Slots` cannot express, such
+    as an adapter, see `ffscil.backbones.variants`.
+
+    A feature has `width` values, the network has `depth` blocks, and its input has a side of `size` pixels.
+    """
+
     def __init__(
         self,
         model: Any,
@@ -59,10 +73,15 @@ class PromptedViT:
         description: str,
         compute: Compute,
         test_crop: float = 1.0,
+        feature_tokens: int = 1,
+        options_hash: str = "",
     ) -> None:
-        self.weights_hash = digest(model.state_dict())
+        def hashed(weights: Mapping[str, Tensor]) -> str:
+            return hash_json([digest(weights), options_hash]) if options_hash else digest(weights)
+
+        self.weights_hash = hashed(model.state_dict())
         # Without the positions, whose resampling rounds differently on another processor.
-        self.checkpoint_hash = digest({name: one for name, one in model.state_dict().items() if name != "pos_embed"})
+        self.checkpoint_hash = hashed({name: one for name, one in model.state_dict().items() if name != "pos_embed"})
         model.eval().requires_grad_(False)
         self._blocks: list[PlainBlock | TunedBlock] = [
             TunedBlock(block, compute) if TunedBlock.fits(block, compute) else PlainBlock(block)
@@ -70,6 +89,7 @@ class PromptedViT:
         ]
         self.model = model.to(compute.device, compute.dtype)
         self.model.norm.float()  # features are rounded no further than the blocks' output
+        self.seal = Seal(self.model)
         self.size = size
         self.description = description
         self.width: int = model.embed_dim
@@ -83,10 +103,11 @@ class PromptedViT:
         self.signature = f"{model}{model.global_pool}{self.weights_hash}{size}/{self._enlarged}{self.normalisation}"
         if model.blocks[0].attn.head_dim != 64:  # the same weights can be cut into other heads than the usual ones
             self.signature += f"{model.blocks[0].attn.num_heads} heads"
-        self._dtype, self._plain = compute.dtype, compute.plain
+        self._dtype, self._plain, self._feature_tokens = compute.dtype, compute.plain, feature_tokens
         self._mean, self._std = (torch.tensor(v, device=compute.device).view(3, 1, 1) for v in (mean, std))
 
     def require_blocks(self, count: int) -> None:
+        """Refuse settings that adapt more blocks than the ViT has. A method calls it in its `check` step."""
         if count > self.depth:
             raise UserError(
                 f"The method adapts {count} blocks, but {self.description} has {self.depth}. Set fewer blocks under "
@@ -94,6 +115,7 @@ class PromptedViT:
             )
 
     def preprocess(self, images: Tensor) -> Tensor:
+        """Resize and normalise images as the network expects them."""
         is_training_crop = images.is_floating_point() and images.shape[-2:] == (self.size, self.size)
         if not is_training_crop:
             resize = bicubic_centre if self._plain else bicubic_by_products
@@ -101,15 +123,26 @@ class PromptedViT:
         return (images.clamp(0, 1) - self._mean) / self._std
 
     def features(self, images: Tensor, slots: Slots = EMPTY) -> Tensor:
-        """Remembered features, without gradient. With no slots these are the queries q(x)."""
+        """Give cached features, without gradients. With no slots they are the queries q(x) of prompt methods."""
+
+        def compute(chosen: Tensor) -> Tensor:
+            return self(images[chosen], slots.for_images(chosen))
+
         memo = self.query_memo if slots is EMPTY else self.memo
-        return memo.lookup(slots.keys(images), lambda chosen: self(images[chosen], slots.for_images(chosen)))
+        network = None if torch.is_autocast_enabled(images.device.type) else self._network_key()
+        if network is None:
+            return memo.computed(len(images), compute)
+        return memo.lookup([network + key for key in slots.keys(images)], compute)
+
+    def _network_key(self) -> bytes | None:
+        """Give what sets this network apart from the one that was loaded, or None if that is unknown."""
+        return b"" if self.seal.is_intact() else None
 
     def __call__(self, images: Tensor, slots: Slots = EMPTY) -> Tensor:
-        """Features in fp32, with gradients to the slots."""
+        """Give features in fp32, as (image, width), with gradients to the slots."""
         model = self.model
         x = model.norm_pre(model._pos_embed(model.patch_embed(self.preprocess(images).to(self._dtype))))
-        outputs = slice(0, 1) if model.global_pool == "token" else slice(None)
+        outputs = slice(0, self._feature_tokens) if model.global_pool == "token" else slice(None)
         if slots.tokens is not None:
             tokens = slots.tokens.to(x.dtype).expand(x.shape[0], -1, -1)
             if model.pos_embed is not None and model.has_class_token and not model.no_embed_class:
@@ -122,7 +155,7 @@ class PromptedViT:
             is_cut = index == self.depth - 1 and not self._plain  # nothing reads the last block's other tokens
             x = block(x, outputs if is_cut else slice(None), slots.prefixes.get(index), slots.lora.get(index))
         x = model.norm((x[:, outputs] if self._plain else x).float())
-        if slots.tokens is not None:
+        if slots.tokens is not None or self._feature_tokens > 1:
             return x.mean(1)
         if model.global_pool == "token" and isinstance(model.fc_norm, torch.nn.Identity):
             return x[:, 0]

@@ -35,7 +35,7 @@ def missing_weights(name: str, setting: str, error: Exception) -> UserError:
 
 
 def weight_files(path: Path) -> list[Path]:
-    """The files that a path stands for. A folder may have none."""
+    """List the files that a path stands for. A folder may have none."""
     if not path.is_dir():
         return [path]
     for name in USUAL_FILES:
@@ -49,7 +49,7 @@ def weight_files(path: Path) -> list[Path]:
 
 
 def is_on_this_machine(repository: str) -> bool:
-    """Whether all the weights of a repository of the hub can be had with no network."""
+    """Tell whether all the weights of a repository of the hub can be had with no network."""
     return _local_weights_name(repository) is not None
 
 
@@ -88,7 +88,7 @@ def _shard_names(index: Path) -> list[str]:
 
 
 def read_weights(path: Path) -> Tensors:
-    """Of a file, or of a folder as transformers and timm save it."""
+    """Read the weights in a file, or in a folder as transformers and timm save it."""
     files = weight_files(path)
     if not files:
         raise UserError(f"{path} holds no weights file, such as model.safetensors or pytorch_model.bin. Add one.")

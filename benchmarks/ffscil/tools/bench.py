@@ -55,7 +55,7 @@ class Side:
         return self.manifest.task == self._tasks
 
     def advance(self) -> float:
-        """To the next commit, and the seconds that this took."""
+        """Go on to the next commit, and give the seconds that this took."""
         began = clock(self._device)
         with suppress(StopIteration):
             next(self._commits)
@@ -70,7 +70,7 @@ class Side:
 
 
 def both_runs(plan: RunPlan, dataset: Dataset, scratch: Path) -> tuple[Run, Run]:
-    """The plain one and the tuned one."""
+    """Give the plain run and the tuned one."""
     run = prepare(plan, None, scratch / "tuned", {(plan.dataset, plan.settings.data): (dataset, "bench")})
     plain_compute = replace(run.compute, dtype=torch.float32, plain=True, tf32=False)
     return replace(run, compute=plain_compute, results=scratch / "plain"), run
@@ -112,7 +112,7 @@ def compare(plan: RunPlan, dataset: Dataset) -> dict[str, Any]:
 
 
 def recurrence(partition: Partition, epochs: int) -> tuple[float, list[bool]]:
-    """In the base task: how often an image is trained on, and whether each round has only images seen before."""
+    """Tell how often the base task trains on an image, and whether each of its rounds has only images seen before."""
     task, seen, is_warm = partition.scenario.shape.tasks[0], list[int](), []
     for index in range(task.rounds):
         holdings = [partition.holding(task, index, *one) for one in partition.audience(task, index, "drawn").items()]
@@ -123,12 +123,12 @@ def recurrence(partition: Partition, epochs: int) -> tuple[float, list[bool]]:
 
 
 def routing(side: Side) -> float:
-    """In the last session, the percentage of test images that got their own task's prompt: what queries decide."""
+    """Give the percentage of the last session's test images that their queries sent to their own task's prompt."""
     return side.manifest.history.metrics_at(-1, STRICT)["routing"] or 0.0
 
 
 def compare_crops(plan: RunPlan, dataset: Dataset) -> dict[str, Any]:
-    """Only the base task's rounds are timed. The later tasks are for accuracy, since queries choose among tasks."""
+    """Time the base task's rounds. The later tasks are run for their accuracy, since queries choose among tasks."""
     with tempfile.TemporaryDirectory(prefix="ffscil-bench-") as scratch:
         plain_run, tuned_run = both_runs(plan, dataset, Path(scratch))
         plain_plan = replace(plan, settings=plan.settings.model_copy(update={"query": "view"}))
@@ -189,7 +189,7 @@ def _random_images() -> Dataset:
 
 
 def _last_rounds(run: Run) -> list[tuple[int, float]]:
-    """For each task, the images and the seconds of its last round of training."""
+    """Give, for each task, the images and the seconds of its last round of training."""
     method, partition = run.assemble()
     device = run.compute.device
     add_ons = add_ons_for(method, run.plan.settings, partition)
@@ -217,7 +217,7 @@ def _last_rounds(run: Run) -> list[tuple[int, float]]:
 
 
 def time_rounds(method: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """In `paper`. The minutes per seed are those rounds scaled to CIFAR-100, and leave out the tests."""
+    """Time one client's rounds in `paper`. The minutes per seed scale them to CIFAR-100, and leave out the tests."""
     full = plan_run(method, "paper", "cifar100", overrides)
     if full.method.backbone != "vit":
         raise UserError(f"{full.method.name} trains a CNN, which this workload does not time. Name methods on the ViT.")

@@ -108,7 +108,7 @@ def memory(device_name: str) -> Finding:
 
 
 def _nearest_existing(folder: Path) -> Path:
-    """Where `folder` would be made. A check leaves nothing behind."""
+    """Give the folder in which `folder` would be made, since a check leaves nothing behind."""
     return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
 
 
@@ -134,7 +134,7 @@ def caches() -> Finding:
 
 
 def weights() -> Finding:
-    """The network is not tried: a machine without one is in order."""
+    """Report which weights are on this machine. The network is not tried, since a machine without one is in order."""
     from ffscil.backbones.weights import is_on_this_machine
     from ffscil.plan import plan_run
     from ffscil.registry import MethodInfo
@@ -194,11 +194,11 @@ def _attempt(check: Callable[[], Finding], cure: str = REINSTALL) -> Finding:
 def _tiny_run(method: MethodInfo, device: str) -> Finding:
     from ffscil.tools.tiny_runs import tiny_run
 
-    return tiny_run(method, device)
+    return Finding("ok", f"a base task and a few-shot task, in {tiny_run(method, device):.1f} s")
 
 
 def examine(device: str, results: Path) -> Iterator[tuple[str, Finding]]:
-    """Each check's name and finding, as it is made."""
+    """Give each check's name and finding, as it is made."""
     yield "versions", _attempt(versions)
     yield "device", (found := _attempt(partial(chosen_device, device)))
     has_device = found.status != "failed"

@@ -17,7 +17,7 @@ from ffscil.backbones import hub
 from ffscil.backbones.configs import CONFIG, PREPROCESSOR
 from ffscil.backbones.loading import CPU, forget_backbones, load_backbone
 from ffscil.backbones.sources import PRETRAINED
-from ffscil.backbones.text import embed_texts
+from ffscil.backbones.text import NO_ENCODER, embed_texts
 from ffscil.errors import UserError
 from ffscil.images.cache import FileImages
 from ffscil.images.dataset import Dataset, JoinedSources, load_dataset
@@ -29,7 +29,7 @@ from ffscil.settings import BackboneSettings, DataSettings, validated
 
 
 def copy_files(files: Mapping[str, Path], folder: Path) -> None:
-    """Each under its name in `folder`, unless it is there already."""
+    """Copy each file under its name into `folder`, unless it is there already."""
     for name, source in files.items():
         target = folder / name
         if target.is_file() and filecmp.cmp(source, target, shallow=False):
@@ -41,7 +41,7 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
 
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
-    """A hidden draft, which becomes the new `folder` only if the block succeeds."""
+    """Give a hidden draft, which becomes the new `folder` only if the block succeeds."""
     draft = folder.with_name(f".{folder.name}.part")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
@@ -84,7 +84,7 @@ def _image_folders(dataset: Dataset) -> set[Path]:
 
 
 def _sources(name: str, data: str | None, settings: DataSettings) -> tuple[set[Path], set[Path]]:
-    """The files to copy, and the folders that only need to exist."""
+    """Give the files to copy, and the folders that only need to exist."""
     with _opened_files() as opened:
         dataset = load_dataset(name, data, settings.model_copy(update={"index_lists": ""}))
     folders, root = _image_folders(dataset), Path(os.path.abspath(data_dir(data)))
@@ -105,7 +105,7 @@ def _is_data(path: Path) -> bool:
 
 
 def fetch_dataset(name: str, data: str | None, settings: DataSettings, to: Path) -> tuple[Dataset, Path | None]:
-    """The data set, and the path of its copy. One that comes with a package needs none."""
+    """Copy a data set, and give it with the path of its copy. One that comes with a package needs none."""
     dataset, target = load_dataset(name, data, settings), to / "data" / name
     files, folders = _sources(name, data, settings)
     if not files:
@@ -141,13 +141,12 @@ def fetch_dataset(name: str, data: str | None, settings: DataSettings, to: Path)
     return dataset, target / entry
 
 
-NO_ENCODER = ("random", "none")
 OWN_FILES_DIR = "own"
 CONFIGS = (CONFIG, PREPROCESSOR)
 
 
 def fetch_backbone(kind: str, settings: BackboneSettings, image_side: int, to: Path) -> list[Path]:
-    """The folders that it fills."""
+    """Copy a backbone's files from the hub, and give the folders that they fill."""
     forget_backbones()
     with hub.recorded_files() as files:
         load_backbone(kind, settings, image_side, CPU)
@@ -178,7 +177,7 @@ def fetch_text_encoders(plan: RunPlan, to: Path) -> list[Path]:
 
 
 def _copy_repository(repository: str, to: Path) -> Path:
-    """All that transformers has downloaded of it: which files it needs varies with the model."""
+    """Copy all that transformers has downloaded of a repository, since the files that it needs vary with the model."""
     config, folder = hub.get_file(repository, "config.json"), hub.fetched_folder(repository, to)
     others = {path.name: path for path in config.parent.iterdir() if path.is_file() and path != config}
     copy_files(others | {config.name: config}, folder)  # last, since it marks the folder as whole
@@ -186,7 +185,7 @@ def _copy_repository(repository: str, to: Path) -> Path:
 
 
 def fetch_own_files(plan: RunPlan, to: Path) -> dict[str, Path]:
-    """Copies the files that settings name, and gives each setting's new value. Names stay, as identities hold them."""
+    """Copy the files that settings name, and give each setting's new value. Names stay, as identities hold them."""
     moved = {}
     for key, value in plan.flat.items():
         if not (is_local_path(value) or (key == INDEX_LISTS and value)):

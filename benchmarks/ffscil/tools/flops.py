@@ -28,7 +28,7 @@ class Work:
 
 
 def pass_flops(vit: PromptedViT, slots: Slots) -> tuple[int, int]:
-    """In matrix products, for one image: forwards, and backwards as far as the first block that has a slot."""
+    """Count one image's FLOPs in matrix products: forwards, and backwards as far as the first block with a slot."""
     model, width = vit.model, vit.width
     prompts = 0 if slots.tokens is None else slots.tokens.shape[1]
     tokens = model.num_prefix_tokens + model.patch_embed.num_patches + prompts

@@ -12,7 +12,6 @@ from ffscil.backbones.cache import LIMIT_VARIABLE
 from ffscil.plan import plan_run
 from ffscil.registry import MethodInfo
 from ffscil.runs.runner import LoadedData, prepare
-from ffscil.tools.doctor import Finding
 
 SETTINGS = {
     "backbone.name": "vit_tiny_patch16_224",
@@ -34,7 +33,8 @@ SETTINGS = {
 _loaded: LoadedData = {}
 
 
-def tiny_run(method: MethodInfo, device: str) -> Finding:
+def tiny_run(method: MethodInfo, device: str) -> float:
+    """Take the method through a base task and a few-shot task, and give the seconds that this took."""
     encoders = {f"method.{key}": "random" for key in method.text_encoders}
     plan = plan_run(method, "demo", None, SETTINGS | encoders | {"device": device})
     began = time.perf_counter()
@@ -44,4 +44,4 @@ def tiny_run(method: MethodInfo, device: str) -> Finding:
         redirect_stderr(io.StringIO()),
     ):
         prepare(plan, None, Path(scratch), _loaded).execute()
-    return Finding("ok", f"a base task and a few-shot task, in {time.perf_counter() - began:.1f} s")
+    return time.perf_counter() - began

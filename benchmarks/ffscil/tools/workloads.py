@@ -59,7 +59,7 @@ def crop_plan(method: str, overrides: Mapping[str, Any]) -> RunPlan:
 
 
 def rotated_digits() -> Dataset:
-    """40 classes: the ten digits upright, then after each quarter turn."""
+    """Make 40 classes: the ten digits upright, and then after each quarter turn."""
     digits = load_dataset("digits", None)
 
     def rotated(part: LabelledImages) -> LabelledImages:
