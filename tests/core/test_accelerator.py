@@ -45,8 +45,9 @@ def test_a_run_predicts_alike_on_the_other_device(lab, cli, name, trained_on, us
 
 @every_method
 def test_goes_on_from_a_base_task_of_the_cpu(lab, name, tmp_path):
-    lab.prepare(name, tmp_path).compute_base_task()
-    assert len(read_record(lab.prepare(name, tmp_path, **THERE).execute()).sessions) == 3
+    begun, resumed = lab.prepare(name, tmp_path), lab.prepare(name, tmp_path, device=THERE["device"])
+    begun.compute_base_task()
+    assert resumed.directory == begun.directory and len(read_record(resumed.execute()).sessions) == 3
 
 
 @pytest.mark.parametrize("study", ["onboarding", "one-round", "fedtpg"])

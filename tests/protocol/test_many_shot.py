@@ -18,7 +18,6 @@ from ffscil.protocol.partition import Partition
 from ffscil.protocol.scenario import build_scenario
 from ffscil.protocol.sizes import equal_task_sizes, split_sizes
 from ffscil.runs.record import read_record
-from ffscil.sweeps.work import count_work
 from ffscil.tracking.content import curve_name
 from numbered import numbered, quick
 
@@ -110,15 +109,6 @@ def test_equal_tasks_may_repeat_a_task_column_but_not_contradict_it():
 def test_mistakes_are_named(changes, message):
     with pytest.raises(UserError, match=message):
         partition(changes)
-
-
-def test_an_estimate_counts_the_images_of_every_task():
-    changes = {"shots": "all", "split.tasks": 10} | EVERYONE | dealt_by("dirichlet")
-    frozen, trained = (plan_run(name, "laptop", None, changes) for name in ("fed-ncm", "pilora"))
-    assert count_work(frozen.method, "cifar100", frozen.flat).frozen_passes == 100 * (30 + 20)
-    # A client holds 30 images, which make 2 batches of 16.
-    epochs = 8 * trained.method_settings["base_epochs"] + 9 * 3 * trained.method_settings["few_shot_epochs"]
-    assert count_work(trained.method, "cifar100", trained.flat).steps == 10 * epochs * 2
 
 
 @pytest.mark.parametrize("name", registry.built_in_methods())

@@ -22,7 +22,8 @@ from numbered import numbered, quick
 
 
 def partition(changes=(), method="fed-ncm", dataset=None):
-    run = plan_run(method, "laptop", None, {"split.base_classes": 12, "split.ways": 3} | dict(changes)).settings
+    usual = {"split.base_classes": 12, "split.ways": 3, "federation.few_shot_images": "shared"}
+    run = plan_run(method, "laptop", None, usual | dict(changes)).settings
     return Partition(build_scenario(dataset or numbered(), run), run.federation, run.seed)
 
 
@@ -49,7 +50,7 @@ def test_the_class_share_rounds_half_up(share, classes, count):
     assert classes_per_client(share, classes) == count
 
 
-def test_the_default_partition():
+def test_the_partition_under_shared_shots():
     dealt = partition()
     base, first, *_ = dealt.scenario.shape.tasks
     assert dealt.scenario.shape.class_names == [f"c{label}" for label in range(20)]
@@ -142,8 +143,10 @@ def test_a_sparse_partition_ends_or_says_why():
     assert all(everything(sparse).values())
     with pytest.raises(UserError, match="no drawn client has an image"):
         partition(many | {"federation.dropout": 0.999999}).check()
-    with pytest.raises(UserError, match="for each of 500 clients"):
-        partition(many | {"federation.few_shot_images": "own"})
+    overlapping = partition(many | {"federation.few_shot_images": "own"})
+    first = overlapping.scenario.shape.tasks[1]
+    assert overlapping.has_overlapping_shots
+    assert {len(set(overlapping.holding(first, 0, client, [13]).rows)) for client in range(500)} == {5}
 
 
 def test_random_streams_differ_in_every_part():

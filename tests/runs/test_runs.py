@@ -166,6 +166,7 @@ def test_a_damaged_checkpoint_is_named(lab, cli, tmp_path, monkeypatch, pattern,
     assert code == 2 and "is damaged" in err and "delete" in err
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes_and_two_that_share_a_folder_agree(lab, tmp_path):
     longer = {"federation.rounds": 4}
     directory, words = lab.prepare("uopp", tmp_path, **longer).directory, lab.command("uopp", tmp_path, **longer)
@@ -219,7 +220,7 @@ def test_a_dry_run_lists_what_is_done_and_trains_nothing(lab, cli, tmp_path):
         "sweep", *lab.experiment("table1", tmp_path, "--methods", "fed-ncm,uopp", "--seeds", "0,1", "--dry-run")
     )
     assert code == 0 and [line.split()[0] for line in out.splitlines()[:4]] == ["done", "to", "to", "to"]
-    assert re.search(r"4 runs: 1 done, 3 to do, an estimated \d+ (s|min)", out)
+    assert re.search(r"4 runs: 1 done, 3 to do, an estimated \d+ s in turn, .*, and an unknown time for 2 of them", out)
     assert len(list(tmp_path.glob("*/record.json"))) == 1
 
 

@@ -22,10 +22,9 @@ from ffscil.studies.onboarding.bundle import read_bundle
 from ffscil.studies.record import read_study_record
 from ffscil.sweeps.experiment import Experiment, Request
 from ffscil.tensors import digest
-from paths import ROOT, TESTS
+from paths import TESTS
 
 RELEASED = TESTS / "released" / "stored"
-REFERENCE = ROOT / "results" / "reference"
 GONE = object()
 
 
@@ -61,7 +60,8 @@ def record(lab):
 def test_a_record_that_lacks_any_field_is_named(record, cli, tmp_path):
     (path := tmp_path / "run/record.json").parent.mkdir()
     inner = [("settings", "backbone.cnn"), ("settings", "federation.rounds"), ("provenance", "weights_hash")]
-    for field in [*((key,) for key in record), *inner, ("sessions", 1, "protocols", "released")]:
+    later = {"overlapping_images", "has_real_sites"}
+    for field in [*((key,) for key in record.keys() - later), *inner, ("sessions", 1, "protocols", "released")]:
         path.write_text(json.dumps(altered(record, field, GONE)))
         code, _, err = cli("export", "--results", tmp_path)
         assert code == 2 and f"{path} is damaged" in err and field[-1] in err.partition("is damaged")[2], field
@@ -157,7 +157,7 @@ def test_any_damage_to_a_study_record_gives_tables_or_a_refusal(study, cli, tmp_
 
 @pytest.mark.parametrize("dataset", ["synthetic", "cifar100"])
 def test_a_one_round_record_needs_its_figures(tmp_path, dataset):
-    content = json.loads(next(REFERENCE.glob(f"studies/one-round/{dataset}_*/record.json")).read_text())
+    content = json.loads((TESTS / f"runs/stored/one-round-{dataset}.json").read_text())
     for key in content["figures"].keys() - {"validation"}:
         (path := tmp_path / "record.json").write_text(json.dumps(altered(content, ("figures", key), "0.5")))
         with pytest.raises(UserError, match=key):

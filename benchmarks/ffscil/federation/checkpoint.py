@@ -29,6 +29,8 @@ MOST_WAITING_SECONDS = 300
 
 
 class Manifest(BaseModel):
+    """Where a run stands, and which files hold its tensors."""
+
     task: NonNegativeInt = 0  # with `phase`, the next step to take
     phase: NonNegativeInt = 0
     state: list[str] = []  # digests, which name the files
@@ -36,10 +38,12 @@ class Manifest(BaseModel):
     private: dict[int, str] = {}
     delivered: dict[int, dict[str, str]] = {}  # the groups that each client already has
     history: History = History()
+    made_with: dict[str, str] = {}  # what may not change when the run is resumed; empty before the first step
+    signature: str = ""  # of all that its bits depend on, for runs that share it; empty if none may
 
 
 class Checkpoint:
-    """It is also where idle clients' private state lives, so memory does not grow with the number of clients."""
+    """A run's state on disk. Idle clients' private state lives here too, so memory does not grow with their number."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.folder = folder
@@ -52,7 +56,7 @@ class Checkpoint:
 
     @property
     def can_wait(self) -> bool:
-        """Whether a commit would now cost more than it protects."""
+        """A commit can wait while it would cost more than it protects."""
         is_recent = time.monotonic() - self._committed_at < MOST_WAITING_SECONDS
         return bool(self._waiting) and is_recent and not self._overflowed
 
@@ -86,6 +90,15 @@ class Checkpoint:
         self._waiting.clear()
         self.manifest.private.clear()
 
+    def continue_with(self, parts: dict[str, str]) -> None:
+        """Note what the run is computed with, and refuse to go on if it was begun with something else."""
+        for part, now in parts.items():
+            if (then := self.manifest.made_with.setdefault(part, now)) != now:
+                raise UserError(
+                    f"The run in {self.folder.parent} was begun with {part} {then}, and would now go on with {now}. "
+                    "Its figures would be a mixture. Resume it with what it had, or delete that folder to start afresh."
+                )
+
     def verify(self) -> None:
         for name in self._files():
             self._read(name)
@@ -109,7 +122,7 @@ class Checkpoint:
         self._committed_at, self._overflowed = time.monotonic(), False
 
     def copy_to(self, folder: Path) -> None:
-        """A copy that appears whole or not at all. If another process has made one meanwhile, that one stays."""
+        """Make a copy that appears whole or not at all. If another process has made one meanwhile, that one stays."""
         draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.part")
         try:
             draft.mkdir(parents=True)

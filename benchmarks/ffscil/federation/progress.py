@@ -35,7 +35,7 @@ class Step:
 
 
 def planned_steps(method: Method, partition: Partition) -> Iterator[Step]:
-    """An image costs a pass once under the same weights, since its feature is then remembered."""
+    """List a run's steps. An image costs one pass under the same weights, since its feature is then cached."""
     test_rows = partition.scenario.test_rows
     for task in method.shape.tasks:
         phases = method.phases(task)
@@ -74,7 +74,7 @@ class Pace:
         self._seconds[step.kind] += seconds
 
     def seconds_left(self) -> float | None:
-        """A kind that has hardly begun is taken to go like the one that has run longest."""
+        """Estimate the time left. A kind of step that has hardly begun is taken to go like the one that ran longest."""
         if not self._left.total():
             return 0.0
         if max(self._seconds.values(), default=0) < LEAST_SECONDS:

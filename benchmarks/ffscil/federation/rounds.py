@@ -12,7 +12,8 @@ from typing import Protocol
 import psutil
 import torch
 
-from ffscil.devices import clock
+from ffscil.backbones.loading import hash_on_any_processor
+from ffscil.devices import Compute, clock
 from ffscil.federation.server import Server
 from ffscil.federation.transport import Sites, classes_not_held
 from ffscil.method import Method
@@ -25,6 +26,8 @@ OTHER_DEVICE_BYTES = 3 * 10**9  # more GPU memory than this, beyond our own tens
 
 
 class Meters:
+    """The meters of a run's time and peak memory, and of other work on its processor."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         # Earlier runs of a sweep must not count towards this one's peak. Only Linux can reset it.
@@ -68,7 +71,7 @@ def _peak_resident_bytes() -> int:
 
 
 class Watcher(Protocol):
-    """Who is told how far the loop has come, such as a progress bar."""
+    """Something that is told how far the loop has come, such as a progress bar."""
 
     def describe(self, step: str) -> None: ...
 
@@ -78,6 +81,7 @@ class Watcher(Protocol):
 def run_rounds(server: Server, method: Method, sites: Sites, watcher: Watcher) -> Iterator[None]:
     """Go on from the server's checkpoint to the end of the last task, pausing after every commit."""
     checkpoint, meters, tasks = server.checkpoint, Meters(server.compute.device), method.shape.tasks
+    checkpoint.continue_with(_made_with(method, server.compute))
     history = checkpoint.manifest.history
     resumed_task, resumed_phase = checkpoint.manifest.task, checkpoint.manifest.phase
     state = _first_state(server, method)
@@ -112,6 +116,15 @@ def run_rounds(server: Server, method: Method, sites: Sites, watcher: Watcher) -
         if task.is_base or not checkpoint.can_wait:  # other runs start from the base task
             checkpoint.commit(state, task.index + 1, 0)
             yield
+
+
+def _made_with(method: Method, compute: Compute) -> dict[str, str]:
+    """Give what can change under the same settings, and would move a figure by more than rounding does."""
+    return {
+        "the backbone's weights": hash_on_any_processor(method.backbone)[:12],
+        "the normalisation": str(method.backbone.normalisation),
+        "the precision": "bf16" if compute.dtype == torch.bfloat16 else "fp32",
+    }
 
 
 def _first_state(server: Server, method: Method) -> Tensors:

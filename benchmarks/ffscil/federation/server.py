@@ -14,8 +14,10 @@ from ffscil.tensors import Tensors, byte_count, detached_on_device
 
 @dataclass(frozen=True)
 class Server(Party):
+    """The party that holds the state. It calls the method's `broadcast` and `aggregate`, and sees no image."""
+
     def exchange(self, state: Tensors, phase: Phase, transport: Transport) -> Tensors:
-        """The state after one broadcast, the sites' updates and their aggregation."""
+        """Broadcast, let the sites update, and give the state after their messages are aggregated."""
         download = self._download(state, phase)
         # In client order, so that sums round alike however the replies arrive.
         replies = sorted(transport.carry(download, phase), key=lambda reply: reply.client)
@@ -24,7 +26,7 @@ class Server(Party):
         return self._aggregated(state, self._received(replies, merge), phase)
 
     def merged(self, state: Tensors, replies: list[Reply], phase: Phase) -> Tensors:
-        """The state that these replies would give. It changes nothing, and raises if one of them is malformed."""
+        """Give the state that these replies would lead to. It changes nothing, and raises if one is malformed."""
         merge = Merge(self._download(state, phase), phase, dict(self.checkpoint.server_memory))
         messages = self._received(replies, merge)
         if upload := own_declaration(self.steps, phase):
@@ -37,7 +39,7 @@ class Server(Party):
             return self.result(self.steps.broadcast, state, phase)
 
     def _received(self, replies: list[Reply], merge: Merge) -> list[Tensors]:
-        """The messages as the method is to see them."""
+        """Give the messages as the method is to see them, after the add-ons."""
         messages = self.add_ons.at_server([reply.message for reply in replies], merge)
         return [detached_on_device(message, self.compute.device) for message in messages]
 

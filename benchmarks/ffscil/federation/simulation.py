@@ -93,7 +93,7 @@ class Federation:
         return self.checkpoint.state()
 
     def commits(self, progress: Progress) -> Iterator[None]:
-        """The same, pausing after every commit."""
+        """Go on from the checkpoint to the end of the last task, pausing after every commit."""
         server = Server(self.method, self.checkpoint, self.compute, self.partition.seed, add_ons=self.add_ons)
         sites = SimulatedSites(server, self.partition, self.evaluator, progress.served, self.spot_checks)
         return run_rounds(server, self.method, sites, progress)

@@ -15,7 +15,7 @@ from ffscil.tensors import Tensors, by_group, byte_count, detached_on_device, di
 
 @dataclass(frozen=True)
 class Site(Party):
-    """`checkpoint` keeps its private state and its list of downloaded groups. Simulated sites share the run's."""
+    """One client. `checkpoint` keeps its private state and what it has downloaded. Simulated sites share the run's."""
 
     client: int
     is_real: bool = False  # a real site keeps secrets from the server, which knows the run's seed
@@ -31,7 +31,7 @@ class Site(Party):
         return Reply(self.client, update.message, bytes_down, update.losses, update.trained_values)
 
     def _receive(self, download: Tensors) -> int:
-        """The bytes that must travel: a site keeps the named groups of its downloads until they change."""
+        """Count the bytes that must travel. A site keeps the named groups of its downloads until they change."""
         has = self.checkpoint.manifest.delivered.setdefault(self.client, {})
         groups = by_group(download)
         total = byte_count(groups.pop("", {}))
@@ -52,7 +52,7 @@ class Site(Party):
         )
 
     def _client_update(self, turn: Turn) -> Update:
-        """The method's own step, checked."""
+        """Call the method's own step, and check what it returns."""
         update = self.steps.client_update(dict(turn.download), turn.private, turn.data, turn.phase)
         if not isinstance(update, Update):
             raise wrong_return(self.steps.client_update, kind_of(update), "an Update, such as Update(tensors)")

@@ -40,7 +40,7 @@ class Party:
         return self.compute.step(derive_seed(self.seed, purpose, task, round_index, client))
 
     def result(self, step: Callable[..., Tensors], *given: Any) -> Tensors:
-        """Of a step that gives tensors."""
+        """Call one of the method's steps, check that it returned named tensors, and move them to the device."""
         tensors = step(*given)
         require_tensors(step, tensors)
         return detached_on_device(tensors, self.compute.device)

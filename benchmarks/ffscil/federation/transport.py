@@ -32,10 +32,10 @@ class Sites(Transport, Protocol):
     """The transport of a whole run, which also asks what the sites held and how the model scores."""
 
     def holdings(self, task: Task) -> Holdings:
-        """What the sites that took part in the task say that they held. It is asked once the task's phases are over."""
+        """Give what the task's sites say that they held. It is asked once the task's phases are over."""
 
     def test(self, state: Tensors, task: Task, never_held: Sequence[int]) -> Session:
-        """The counts of right answers on the test images of all tasks so far."""
+        """Count the right answers on the test images of all tasks so far."""
 
 
 def classes_not_held(task: Task, holdings: Mapping[int, Mapping[int, int]]) -> list[int]:

@@ -27,12 +27,12 @@ MOST_MISTAKES = 500
 
 
 def confusions(labels: Iterable[int], answers: Iterable[int]) -> Counter[tuple[int, int]]:
-    """How often each class was taken for each other class. The counts of several sites can be added."""
+    """Count how often each class was taken for each other class. The counts of several sites can be added."""
     return Counter((label, answer) for label, answer in zip(labels, answers, strict=True) if label != answer)
 
 
 def commonest(counts: Counter[tuple[int, int]]) -> list[tuple[int, int, int]]:
-    """For `Breakdown.confusions`. Equal counts go by class, so the order of the images plays no part."""
+    """List the commonest confusions. Equal counts go by class, so the order of the images plays no part."""
     pairs = sorted(counts, key=lambda pair: (-counts[pair], pair))
     return [(*pair, counts[pair]) for pair in pairs[:MOST_CONFUSIONS]]
 
@@ -48,7 +48,7 @@ def _site_scores(scenario: Scenario, rows: np.ndarray, is_right: np.ndarray) -> 
 
 
 def breakdown(scenario: Scenario, rows: np.ndarray, labels: np.ndarray, answers: np.ndarray) -> Breakdown:
-    """From each test image's row, class and answer. The images come shuffled, so the first mistakes are a sample."""
+    """Sum up the mistakes by class and by site. The images come shuffled, so the first mistakes are a sample."""
     wrong = np.flatnonzero(labels != answers)[:MOST_MISTAKES]
     return Breakdown(
         confusions=commonest(confusions(labels.tolist(), answers.tolist())),
@@ -68,7 +68,7 @@ class Answers:
 
 
 def usable_scores(scores: Tensor, images: int, latest: Task, never_held: Sequence[int]) -> Tensor:
-    """Checked scores on the CPU. A class that no client held is never the answer."""
+    """Check the scores and move them to the CPU. A class that no client held is never the answer."""
     if scores.shape != (images, latest.stop):
         raise RunFailed(f"predict gave scores of shape {tuple(scores.shape)}, and not {(images, latest.stop)}.")
     scores = scores.to("cpu", torch.float32, copy=True)
@@ -89,7 +89,7 @@ class Evaluator:
 
     @torch.no_grad()
     def session(self, state: Tensors, latest: Task, strict: Answers | None = None) -> Session:
-        """`strict` takes the answers of `strict_answers`, where the caller has them already."""
+        """Score the state under every protocol. `strict` takes the result of `strict_answers`, if there is one."""
         strict = strict or self.strict_answers(state, latest)
         released = self._released(state, latest, self.settings.batch_size) if self.settings.released else None
         task_of = self._task_of_class(latest)
@@ -116,7 +116,7 @@ class Evaluator:
         return breakdown(self.scenario, self.strict_rows(latest), strict.labels.numpy(), answers.numpy())
 
     def strict_rows(self, latest: Task) -> np.ndarray:
-        """The test images' rows, in the order of `strict_answers`."""
+        """Give the test images' rows, in the order of `strict_answers`."""
         return self._in_order(slice(0, latest.stop), latest.index)[0]
 
     def _in_order(self, classes: slice, task: int, shuffle: bool = True) -> tuple[np.ndarray, np.ndarray]:

@@ -26,7 +26,7 @@ class SiteScore(Stored):
 
 
 class Breakdown(Stored):
-    """Where the final model goes wrong under the strict protocol. `protocol/breakdown.py` limits the lists."""
+    """Where the final model goes wrong under the strict protocol. `protocol/evaluation.py` limits the lists."""
 
     confusions: list[tuple[Tally, Tally, Tally]]  # true class, answer and number of images, the commonest first
     sites: list[SiteScore] = []  # where the data names them: the clients in order, then sites that only test
@@ -41,7 +41,7 @@ class Session(Stored):
 
     @model_serializer(mode="wrap")
     def _without_empty_breakdown(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that an older record is written again just as it was read."""
+        """Leave an absent breakdown out, so that a session is written again just as it was read."""
         return {key: value for key, value in serialize(self).items() if value is not None}
 
     @model_validator(mode="after")

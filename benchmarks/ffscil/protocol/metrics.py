@@ -16,7 +16,7 @@ def harmonic(base: float, novel: float) -> float:
 
 
 def session_metrics(correct: Sequence[int], total: Sequence[int], base_classes: int) -> dict[str, float | None]:
-    """Novel and harmonic are None in session 0."""
+    """Give one session's accuracies. The novel accuracy and the harmonic mean are None in session 0."""
     base = accuracy(correct[:base_classes], total[:base_classes])
     novel = accuracy(correct[base_classes:], total[base_classes:]) if len(total) > base_classes else None
     mean = None if novel is None else harmonic(base, novel)
@@ -24,7 +24,7 @@ def session_metrics(correct: Sequence[int], total: Sequence[int], base_classes: 
 
 
 def task_accuracies(correct: Sequence[int], total: Sequence[int], stops: Sequence[int]) -> list[float]:
-    """The accuracy on each task seen, where task t ends before class stops[t]."""
+    """Give the accuracy on each task seen, where task t ends before class stops[t]."""
     bounds = zip([0, *stops], stops, strict=False)
     return [accuracy(correct[start:stop], total[start:stop]) for start, stop in bounds if stop <= len(total)]
 
@@ -42,6 +42,6 @@ def gap(reference: Sequence[float], row: Sequence[float]) -> float:
 
 
 def forgetting(matrix: Sequence[Sequence[float]]) -> float:
-    """The mean over earlier tasks of best minus final accuracy, where matrix[session][task] is an accuracy."""
+    """Average best minus final accuracy over the earlier tasks, where matrix[session][task] is an accuracy."""
     final = matrix[-1]
     return fmean(max(row[task] for row in matrix[task:]) - final[task] for task in range(len(matrix) - 1))

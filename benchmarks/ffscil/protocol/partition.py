@@ -14,6 +14,8 @@ from ffscil.tasks import Task
 
 @dataclass(frozen=True)
 class Holding:
+    """The training images that one client has in one round."""
+
     rows: np.ndarray
     labels: np.ndarray
     sample: np.ndarray  # positions of the images to train on in this round
@@ -26,13 +28,15 @@ def classes_per_client(share: float, classes: int) -> int:
 
 
 class Partition:
+    """The classes and images of each client, and the clients of each round."""
+
     def __init__(self, scenario: Scenario, settings: FederationSettings, seed: int) -> None:
         self.scenario = scenario
         self.settings = settings
         self.seed = seed
         self.clients = settings.clients if scenario.sites is None else int(scenario.sites.max()) + 1
         self.clients_per_round = min(settings.clients_per_round, self.clients)
-        # For each class whose images are dealt out, the one client that has each image.
+        # For each class whose images are partitioned, the one client that has each image.
         self._owners = {
             label: owners
             for task in scenario.shape.tasks
@@ -66,11 +70,11 @@ class Partition:
         return first
 
     def _rule(self, task: Task) -> str:
-        """How the task's images are dealt out."""
+        """Give the rule by which the task's images are partitioned."""
         return self.settings.base_images if task.is_base else self.settings.few_shot_images
 
     def _fixed_holders(self, task: Task) -> dict[int, list[int]]:
-        """By class. The lists are empty where the classes are redrawn in every round."""
+        """Give each class's clients. The lists are empty where the classes are redrawn in every round."""
         holders: dict[int, list[int]] = {label: [] for label in range(task.start, task.stop)}
         for client in range(self.clients) if self.settings.classes == "fixed" else ():
             for label in self._classes(task, NOBODY, client):
@@ -78,7 +82,7 @@ class Partition:
         return holders
 
     def _quantity_holders(self, task: Task) -> dict[int, list[int]]:
-        """By class. Each client holds `client_classes` classes of the task, and each class has a holder."""
+        """Give each class's clients, so that each client holds `client_classes` classes and each class has a holder."""
         each = min(self.settings.client_classes, task.ways)
         if each * self.clients < task.ways:
             raise UserError(
@@ -116,7 +120,7 @@ class Partition:
         return owners
 
     def drawn(self, task: Task, round_index: int) -> list[int]:
-        """The clients of a round, less those that drop out."""
+        """Give the clients of a round, less those that drop out."""
         random = stream(self.seed, "clients", task.index, round_index)
         drawn = random.choice(self.clients, self.clients_per_round, replace=False)
         return sorted(drawn[random.random(len(drawn)) >= self.settings.dropout].tolist())
@@ -138,7 +142,7 @@ class Partition:
         return rows[self._owners[label] == client] if label in self._owners else rows
 
     def audience(self, task: Task, round_index: int, audience: str) -> dict[int, list[int]]:
-        """The clients of an exchange, in order, each with the classes that it holds. One with no images is left out."""
+        """Give the clients of an exchange, in order, each with its classes. One with no images is left out."""
         held: dict[int, set[int]] = {}
         for index in range(round_index + 1) if audience == "participants" else [round_index]:
             for client in range(self.clients) if audience == "all" else self.drawn(task, index):
@@ -154,14 +158,14 @@ class Partition:
         return [label for label in range(task.start, task.stop) if label not in held]
 
     def task_holdings(self, task: Task) -> dict[int, dict[int, int]]:
-        """By client and class, the images held in the task's rounds that drew the client."""
+        """Count, by client and class, the images held in the task's rounds that drew the client."""
         return {
             client: {label: len(self._rows(client, label)) for label in classes}
             for client, classes in self._participants(task).items()
         }
 
     def holdings(self) -> dict[int, dict[int, int]]:
-        """The same, over all tasks."""
+        """Count, by client and class, the images held in the rounds of all tasks that drew the client."""
         counts: dict[int, dict[int, int]] = {}
         for task in self.scenario.shape.tasks:
             for client, held in self.task_holdings(task).items():

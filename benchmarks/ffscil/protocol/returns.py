@@ -14,7 +14,7 @@ class NotFinite(RunFailed):
 
 
 def located(step: Callable[..., Any]) -> str:
-    """The step's name, with the file and line that define it."""
+    """Give the step's name, with the file and line that define it."""
     code = getattr(inspect.unwrap(step), "__code__", None)
     return f"{step.__name__} ({code.co_filename}, line {code.co_firstlineno})" if code else repr(step)
 
@@ -28,7 +28,7 @@ def kind_of(value: Any) -> str:
 
 
 def require_tensors(step: Callable[..., Any], given: Any, what: str = "") -> None:
-    """`what` says where in the step's result they are, if they are not all of it."""
+    """Fail unless a step gave named tensors. `what` says where in its result they are, if they are not all of it."""
     wanted = f"a dictionary of tensors by name{what}"
     if not isinstance(given, Mapping):
         raise wrong_return(step, kind_of(given) + what, wanted)

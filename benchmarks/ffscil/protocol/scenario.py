@@ -16,7 +16,7 @@ from ffscil.tasks import Shape, Task
 
 
 def class_stream(order: Sequence[int], task_sizes: Sequence[int]) -> list[list[int]]:
-    """The classes of each task. Classes beyond the last task are left out."""
+    """Give the classes of each task. Classes beyond the last task are left out."""
     return [list(order[start:stop]) for start, stop in pairwise([0, *accumulate(task_sizes)])]
 
 
@@ -86,7 +86,7 @@ def _training_rows(dataset: Dataset, label: int) -> np.ndarray:
 
 
 def _tuning_rows(dataset: Dataset) -> np.ndarray:
-    """The training rows on which tuning is scored: the last of each class."""
+    """Give the training rows on which tuning is scored, which are the last of each class."""
     queues = [_training_rows(dataset, label)[::-1] for label in range(len(dataset.class_names))]
     return hold_out(queues, [max(1, int(len(queue) * HELD_OUT_SHARE)) for queue in queues], dataset.originals)
 
@@ -109,7 +109,7 @@ def _class_rows(
 
 
 def _shots(dataset: Dataset, rows: np.ndarray, label: int, shots: int, settings: RunSettings) -> np.ndarray:
-    """The first of one order per seed, so that the 1-shot image is the first of the 5."""
+    """Take the first rows of one order per seed, so that the 1-shot image is the first of the 5."""
     if dataset.listed is None:
         rows = stream(settings.seed, f"shots {label}").permutation(rows)
     else:

@@ -13,7 +13,7 @@ AUTO_TASKS = 8
 def task_sizes(
     classes: int, base_classes: int, ways: int, few_shot_tasks: int = 0, section: str = "split"
 ) -> list[int]:
-    """A remainder forms a smaller last task."""
+    """Give the number of classes in each task. A remainder forms a smaller last task."""
     if base_classes >= classes:
         raise UserError(
             f"{section}.base_classes is {base_classes}, which leaves none of the {classes} classes for a few-shot "
@@ -24,7 +24,7 @@ def task_sizes(
 
 
 def equal_task_sizes(classes: int, tasks: int, few_shot_tasks: int = 0) -> list[int]:
-    """Where the classes do not divide evenly, the first tasks have one more."""
+    """Cut the classes into equal tasks. Where they do not divide evenly, the first tasks have one more."""
     if tasks > classes:
         raise UserError(
             f"split.tasks is {tasks}, but the data has only {classes} classes. Set it to at most {classes}."
@@ -35,7 +35,7 @@ def equal_task_sizes(classes: int, tasks: int, few_shot_tasks: int = 0) -> list[
 
 
 def _sizes_from_data(sizes: list[int], split: SplitSettings) -> list[int]:
-    """A setting may repeat what the task column says, but not contradict it."""
+    """Take the sizes from the data's task column. A setting may repeat what that says, but not contradict it."""
     clash = ""
     if split.shuffle_classes:
         clash = "split.shuffle_classes would mix them"
@@ -71,7 +71,7 @@ def split_sizes(dataset: Dataset, split: SplitSettings) -> list[int]:
 
 
 def chosen_split_remark(dataset: Dataset, split: SplitSettings) -> list[str]:
-    """What was chosen for the user, if anything was."""
+    """Say which split was chosen for the user, if one was."""
     sizes = split_sizes(dataset, split)
     if dataset.task_sizes:
         return [f"Split: {_in_words(sizes)}, as the data's task column says."]

@@ -35,7 +35,7 @@ COARSE = Rounding(least=0.1, step=2**-8)  # bf16, fp16 and tf32
 
 
 class Operations(TorchFunctionMode):
-    """Notes what decides how the operations inside it round: their shapes and their precision."""
+    """A log of what decides how the operations inside it round: their shapes and their precision."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class Operations(TorchFunctionMode):
 
 
 def gaps(scores: Tensor, wanted: Tensor) -> Tensor:
-    """For each image, the largest difference of a logit, as a share of the logits' size."""
+    """Give, for each image, the largest difference of a logit, as a share of the logits' size."""
     # The size is that of the leading logits, since a class may be masked with a huge negative number.
     leading = wanted.topk(min(2, wanted.shape[1])).values.nan_to_num(neginf=0).abs().max()
     relative = (scores - wanted).abs() / (wanted.abs() + leading)
@@ -62,7 +62,7 @@ def gaps(scores: Tensor, wanted: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Prober:
-    """It leaves no trace in a run: it neither fills the feature cache nor draws from the run's random numbers."""
+    """A way to call `predict` that neither fills the feature cache nor draws from the run's random numbers."""
 
     method: Method
     state: Tensors
@@ -71,13 +71,13 @@ class Prober:
     compute: Compute
 
     def scores(
-        self, images: Tensor, remembered: bool = False, noted: Operations | None = None, state: Tensors | None = None
+        self, images: Tensor, cached: bool = False, noted: Operations | None = None, state: Tensors | None = None
     ) -> Tensor:
-        """Features are computed anew unless `remembered` is set, or the cache would hide a leak in the backbone."""
+        """Score the images. Features are computed anew unless `cached` is set, or a leak in the backbone would hide."""
         memos = [getattr(self.method.backbone, name, None) for name in ("memo", "query_memo")]
         with ExitStack() as stack, self.compute.step(0), torch.no_grad(), noted or ExitStack():
             for memo in filter(None, memos):
-                stack.enter_context(memo.set_aside(readable=remembered))
+                stack.enter_context(memo.set_aside(readable=cached))
             scores = self.method.predict(state or self.state, images.clone(), self.latest)
         return usable_scores(scores, len(images), self.latest, self.never_held)
 
@@ -85,7 +85,7 @@ class Prober:
         return COARSE if noted.has_16_bits or self.compute.tf32 else FP32
 
     def allowance(self, images: Tensor, rounding: Rounding) -> Tensor:
-        """For each image, the gap that rounding can explain.
+        """Give, for each image, the gap that rounding can explain.
 
         A method may magnify rounding, as an inverse covariance does. How much shows when its state is nudged as far.
         """
@@ -131,10 +131,10 @@ class Sample:
 
 
 def spot_check(prober: Prober, strict: Answers, rows: np.ndarray, images: ImageSource) -> None:
-    """`rows` are those of the answers' images. For most methods this is one call of `predict`."""
+    """Fail the run if a few answers change in another batch. For most methods this is one call of `predict`."""
     sample = _sample(prober, strict, rows, images)
-    # Remembered features make it nearly free. They would hide a leak in the backbone, so the last session has none.
-    scores = prober.scores(sample.batch, remembered=prober.latest != prober.method.shape.tasks[-1])
+    # Cached features make it nearly free. They would hide a leak in the backbone, so the last session has none.
+    scores = prober.scores(sample.batch, cached=prober.latest != prober.method.shape.tasks[-1])
     if sample.gaps(scores, sample.scores).max() > SAME and (cause := _cause(prober, sample)):
         raise RunFailed(
             f"After task {prober.latest.index}, an image's logits from {located(prober.method.predict)} {cause}. That "
@@ -160,17 +160,17 @@ def _sample(prober: Prober, strict: Answers, rows: np.ndarray, images: ImageSour
 
 
 def _cause(prober: Prober, sample: Sample) -> str | None:
-    """Why the scores differ from the session's. None if rounding can explain it."""
-    usual, other, cached = Operations(), Operations(), Operations()
+    """Tell why the scores differ from the session's, or give None if rounding can explain it."""
+    usual, other, from_cache = Operations(), Operations(), Operations()
     again = prober.scores(sample.batch, noted=usual)
     repeats = bool(sample.gaps(prober.scores(sample.batch), again).max() <= SAME)
     beside_others = sample.gaps(prober.scores(sample.other_batch, noted=other), again)
     # Operations of the same shapes round alike, so here even a small difference is a leak, in any precision.
     if repeats and usual.shapes == other.shapes and (beside_others > SAME).sum() >= 2:
         return OTHER_IMAGES
-    # With remembered features, a method on a bf16 backbone may compute in fp32 alone, and can be held to that.
-    remembered = prober.scores(sample.batch, remembered=True, noted=cached)
-    for given, noted in ((again, usual), (remembered, cached)):
+    # With cached features, a method on a bf16 backbone may compute in fp32 alone, and can be held to that.
+    cached = prober.scores(sample.batch, cached=True, noted=from_cache)
+    for given, noted in ((again, usual), (cached, from_cache)):
         rounding, found = prober.rounding(noted), sample.gaps(given, sample.scores)
         # Rounding may tip the choice of a prompt for an image, but not for many.
         enough = len(found) // 2 + 1 if rounding is COARSE else 2

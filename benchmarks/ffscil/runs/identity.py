@@ -34,20 +34,20 @@ R = TypeVar("R", bound=StoredRun)
 def run_identity(
     names: Sequence[object], settings: Mapping[str, Any], ignored: Collection[str], sources: Sequence[str] = ()
 ) -> str:
-    """`names` say what runs on which data, and `sources` are the hashes of plug-ins' code."""
+    """Hash a run. `names` say what runs on which data, and `sources` are the hashes of plug-ins' code."""
     counted = {key: value for key, value in with_paths_hashed(settings).items() if key not in ignored}
     return hash_json([*names, counted, *sources])
 
 
 def finished_copy(run: R, folders: Iterable[Path]) -> R | None:
-    """The same run in the first of these results folders that holds it finished."""
+    """Give the same run in the first of these results folders that holds it finished."""
     copies = (replace(run, results=folder) for folder in folders)
     return next((copy for copy in copies if copy.is_finished()), None)
 
 
 @contextmanager
 def run_lock(directory: Path, title: str, wait: bool) -> Iterator[None]:
-    """Holds the run's lock. If another process has it, this one waits, or else raises RunBusy."""
+    """Hold the run's lock. If another process has it, wait, or else raise RunBusy."""
     require_writable(directory, "--results")
 
     def when_busy() -> None:

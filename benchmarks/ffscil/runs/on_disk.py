@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def is_named(data: str | None) -> bool:
-    """Whether the user has said where the data is."""
+    """Tell whether the user has said where the data is."""
     return bool(data or os.environ.get("FFSCIL_DATA"))
 
 
@@ -57,7 +57,7 @@ def fingerprint_of(dataset: str, settings: DataSettings, data: str | None) -> st
 
 
 def with_own_order(dataset: str, here: set[str], stored: set[str], in_own_order: Callable[[], set[str]]) -> set[str]:
-    """The fingerprints that count. A copy's own order stands in for the canonical one only if no run has that."""
+    """Give the fingerprints that count. A copy's own order stands in for the canonical one only if no run has that."""
     if not (here and stored - here):
         return here
     own = (in_own_order() & stored) - here
@@ -76,7 +76,7 @@ def copies_meant(
     data: str | None,
     fingerprint: Callable[[DataSettings, str | None], str],
 ) -> set[str]:
-    """The fingerprints that a report's runs on one data set may have. Empty if the records alone must decide.
+    """Give the fingerprints that a report's runs on one data set may have, or none if the records alone must decide.
 
     Data that the user names is always checked. The cache's copy only decides among the user's runs on several copies.
     """
@@ -93,7 +93,7 @@ def copies_meant(
 
 
 def wanted_fingerprints(plans: Iterable[RunPlan], records: Sequence[Record], data: str | None) -> dict[str, set[str]]:
-    """By data set, the fingerprints that a report's runs may have: one for each way in which they read the data."""
+    """Give, by data set, the fingerprints that a report's runs may have: one for each way of reading the data."""
     stored: dict[str, dict[DataSettings, set[str]]] = {}
     for plan in plans:
         for record in records_like(plan, records):

@@ -29,7 +29,7 @@ def damaged(path: Path, error: Exception, cure: str) -> UserError:
 
 
 def read_stored(path: Path, model: type[M], format_version: int, cure: str) -> M:
-    """Strictly: text is not taken for a number, nor a number for a flag."""
+    """Read a JSON file strictly: text is not taken for a number, nor a number for a flag."""
     if path.stat().st_size > MOST_RECORD_BYTES:
         raise UserError(f"The record {path} is over the limit of {MOST_RECORD_BYTES // 10**6} MB. {cure}")
     try:
@@ -63,6 +63,8 @@ LATER_PROVENANCE = {"plugin_source": "", "checkpoint_hash": ""}  # which a recor
 
 
 class Record(History):
+    """A finished run: what was asked for, what it ran on, and what was measured."""
+
     is_reference: ClassVar[bool] = False
 
     format_version: int
@@ -131,7 +133,7 @@ class Record(History):
 
     @property
     def full_settings(self) -> dict[str, Any]:
-        """The settings, with those of the harness that came after this run at the values that it ran with."""
+        """These are the settings with those of the harness that came after this run, at the values that it ran with."""
         return with_later_settings(self.settings)
 
     @property
@@ -140,22 +142,27 @@ class Record(History):
 
     @property
     def weights_hash(self) -> str:
-        """Of the backbone as the run loaded it. A hub name or a timm name may stand for other weights another day."""
+        """It hashes the backbone as the run loaded it, since a name may stand for other weights another day."""
         return self.provenance["weights_hash"]
 
     @property
     def checkpoint_hash(self) -> str:
-        """A hash of a ViT's weights without its resampled positions. It is empty for a CNN, and where it is unknown."""
+        """It hashes a ViT's weights without their resampled positions. It is empty for a CNN, and where unknown."""
         return self.provenance.get("checkpoint_hash", "")
 
     @property
     def plugin_source(self) -> str:
-        """A hash of the plug-in's code. Empty for a built-in method, and in the records of ffscil's first release."""
+        """It hashes the plug-in's code. It is empty for a built-in method, and where it is unknown."""
         return self.provenance.get("plugin_source", "")
 
     @property
     def hardware(self) -> str:
         return "{device} on {processor}".format_map(self.provenance)
+
+    @property
+    def device_kind(self) -> str:
+        """The kind is cpu, mps or cuda. The provenance has a CUDA GPU by its name."""
+        return self.provenance["device"] if self.provenance["device"] in ("cpu", "mps") else "cuda"
 
     def distinct_images(self, task: Task) -> list[int]:
         """Count, for each class of the task, the distinct training images that drawn clients held."""
@@ -166,7 +173,7 @@ class Record(History):
         ]
 
     def row(self, protocol: str, metric: str = "accuracy") -> list[float]:
-        """The metric in each session that has it."""
+        """Give the metric in each session that has it."""
         figures = (self.metrics_at(session, protocol)[metric] for session in range(len(self.sessions)))
         return [figure for figure in figures if figure is not None]
 
@@ -176,7 +183,7 @@ class Record(History):
 
 
 class ReferenceRecord(Record):
-    """Of a run that comes with ffscil, and that the user did not make."""
+    """The record of a run that comes with ffscil, and that the user did not make."""
 
     is_reference: ClassVar[bool] = True
 

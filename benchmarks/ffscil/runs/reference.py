@@ -34,7 +34,7 @@ class Weights(NamedTuple):
 
 
 def main_weights(records: Sequence[Record]) -> list[str]:
-    """The hashes of these runs' weights: first that with the most runs, and of equals the one that was used last.
+    """List the hashes of these runs' weights: first that with the most runs, and of equals the one used last.
 
     Reference runs have no say in the order of the user's own weights.
     """
@@ -45,7 +45,7 @@ def main_weights(records: Sequence[Record]) -> list[str]:
 
 
 def own_weights(records: Iterable[Record]) -> dict[str, Weights]:
-    """For each backbone, the weights that most of the user's own runs used."""
+    """Give, for each backbone, the weights that most of the user's own runs used."""
     runs: dict[str, list[Record]] = {}
     for record in records:
         if not record.is_reference:
@@ -58,7 +58,7 @@ def own_weights(records: Iterable[Record]) -> dict[str, Weights]:
 
 
 def reference_folder() -> Path:
-    """A wheel holds a copy of the checkout's results/reference."""
+    """Find the reference runs. A wheel holds a copy of the checkout's results/reference."""
     package = package_dir("ffscil")
     for folder in (package / "reference", package.parents[1] / "results" / "reference"):
         if folder.is_dir():
@@ -105,7 +105,7 @@ def other_scale_message(profile: str, dataset: str, reference: Sequence[Record])
 
 
 def contrast(theirs: Mapping[str, Any], yours: Mapping[str, Any]) -> str:
-    """Each setting in `theirs`, with its value in the reference and in the user's runs."""
+    """Name each setting in `theirs`, with its value in the reference and in the user's runs."""
 
     def shown(key: str, settings: Mapping[str, Any]) -> str:
         return describe({key: settings.get(key, "")}).removeprefix(f"{key}=") or "unset"
@@ -114,7 +114,7 @@ def contrast(theirs: Mapping[str, Any], yours: Mapping[str, Any]) -> str:
 
 
 def _what_differs(plan: RunPlan, reference: Sequence[Record]) -> str:
-    """From the nearest reference run of the plan's method. Empty if one has the same settings, or if there is none."""
+    """Say how the plan differs from its method's nearest reference run, if it has one and it differs."""
     if same_version := records_of_method(plan, reference):
         nearest = min((differences(plan, record) for record in same_version), key=len)
         return contrast(nearest, with_paths_hashed(plan.flat))
@@ -124,7 +124,7 @@ def _what_differs(plan: RunPlan, reference: Sequence[Record]) -> str:
 
 
 def other_settings_messages(plans: Iterable[RunPlan], reference: Sequence[Record]) -> list[str]:
-    """For plans that no reference run stands for. Each method is named once, with the first of its differences."""
+    """Say why no reference run stands for these plans. Each method is named once, with its first difference."""
     messages, causes = [], dict[str, str]()
     for plan in plans:
         same_scale = [

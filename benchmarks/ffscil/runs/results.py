@@ -23,7 +23,7 @@ def require_folders(folders: Iterable[Path]) -> None:
 
 
 def read_records(*folders: Path) -> list[Record]:
-    """A run that is stored twice counts once, by the copy that finished last."""
+    """Read the folders' records. A run that is stored twice counts once, by the copy that finished last."""
     require_folders(folders)
     records: dict[tuple[object, ...], Record] = {}
     for path in (path for folder in folders for path in sorted(folder.glob(f"*/{RECORD_FILE}"))):
@@ -35,7 +35,7 @@ def read_records(*folders: Path) -> list[Record]:
 
 
 def mixture_warnings(records: Iterable[Record]) -> list[str]:
-    """For rows that would look alike, although they must not be averaged."""
+    """Warn of rows that would look alike, although they must not be averaged."""
     copies: dict[tuple[str, ...], set[str]] = {}
     weights: dict[tuple[str, ...], set[str]] = {}
     sources: dict[tuple[str, ...], set[str]] = {}
@@ -67,7 +67,7 @@ def result_rows(records: Iterable[Record]) -> Iterator[dict[str, Any]]:
 
 
 def settings_that_count(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the seed, and without those that cannot move a figure of this run."""
+    """Leave out the seed, and the settings that cannot move a figure of this run."""
     counted = {key: value for key, value in settings.items() if key not in ("seed", *OPERATIONAL)}
     if counted["tuning.enabled"]:
         return counted
@@ -80,7 +80,7 @@ def settings_of(record: Record, method: MethodInfo) -> dict[str, Any]:
 
 
 def differences(plan: RunPlan, record: Record) -> dict[str, Any]:
-    """The record's value of each setting in which it departs from the plan."""
+    """Give the record's value of each setting in which it departs from the plan."""
     wanted, own = settings_that_count(with_paths_hashed(plan.flat)), settings_of(record, plan.method)
     differing = {key: value for key, value in own.items() if key in wanted and value != wanted[key]}
     # A setting that the plan does not know counts only if the run changed it.
@@ -88,11 +88,11 @@ def differences(plan: RunPlan, record: Record) -> dict[str, Any]:
 
 
 def records_of_method(plan: RunPlan, records: Iterable[Record]) -> list[Record]:
-    """Those of the same method, version, profile and data set, under any settings."""
+    """Keep the records of the plan's method, version, profile and data set, under any settings."""
     identity = (plan.method.name, plan.method.version, plan.profile, plan.dataset)
     return [r for r in records if (r.method, r.method_version, r.profile, r.dataset) == identity]
 
 
 def records_like(plan: RunPlan, records: Iterable[Record]) -> list[Record]:
-    """Those of the same method, version and settings, whatever their seed and data."""
+    """Keep the records of the plan's method, version and settings, whatever their seed and data."""
     return [record for record in records_of_method(plan, records) if not differences(plan, record)]

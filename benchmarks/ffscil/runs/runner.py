@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -37,6 +36,7 @@ from ffscil.runs.identity import CHECKPOINT_DIR, run_identity, run_lock
 from ffscil.runs.migrations import retired_settings_in_identity
 from ffscil.runs.provenance import provenance
 from ffscil.runs.record import FORMAT_VERSION, RECORD_FILE, Record, read_record
+from ffscil.runs.sharing import Sharing
 from ffscil.settings import DataSettings, Section, flatten, validated
 
 LOCAL_PATHS_FILE = "local-paths.json"  # for `predict`, since the record holds no path
@@ -72,6 +72,8 @@ def prepare(plan: RunPlan, data: str | Path | None, results: Path, loaded: Loade
 
 @dataclass(frozen=True)
 class Run:
+    """A planned run with its method's class, its data and its device. It loads no network until it is assembled."""
+
     plan: RunPlan
     method_class: type[Method]
     method_settings: Section
@@ -109,7 +111,7 @@ class Run:
 
     @property
     def adaptation_dir(self) -> Path | None:
-        """Where the base task's rounds are shared, by methods that do more in that task afterwards."""
+        """Methods that do more in the base task after its rounds share those rounds in this folder."""
         info = self.plan.method
         # Under privacy, the rounds' noise also depends on how much the method uploads after them.
         if not info.adaptation_settings or self.plan.settings.privacy.epsilon:
@@ -122,7 +124,7 @@ class Run:
         return (self.directory / RECORD_FILE).exists() and bool(read_record(self.directory))
 
     def assemble(self) -> tuple[Method, Partition]:
-        """Everything that can still reveal a mistake of the user's, before any training."""
+        """Build the method and the partition, which reveals the user's remaining mistakes before any training."""
         settings = self.plan.settings
         require_writable(self.results, "--results")
         if isinstance(self.dataset, SitesDataset):
@@ -140,6 +142,7 @@ class Run:
         return method, partition
 
     def execute(self, wait: bool = True, observe: Callable[[History], None] = lambda history: None) -> Path:
+        """Train or resume the run, unless it is finished, and give its directory. `observe` follows each commit."""
         directory = self.directory
         if self.is_finished():
             say(f"{self.plan.title}: already finished")
@@ -151,7 +154,7 @@ class Run:
         return directory
 
     def compute_base_task(self) -> None:
-        """Only as far as the base task that other runs can share."""
+        """Train only as far as the base task that other runs can share."""
 
         def stop(history: History) -> None:
             if history.sessions:
@@ -160,50 +163,18 @@ class Run:
         with suppress(_BaseTaskDone):
             self.execute(observe=stop)
 
-    def _open_checkpoint(self, method: Method) -> Checkpoint:
-        checkpoint = Checkpoint(self.checkpoint_dir, self.compute.device)
-        if checkpoint.exists:
-            checkpoint.verify()
-            say(f"{self.plan.title}: resuming at {_position(checkpoint, method)}")
-            return checkpoint
-        shutil.rmtree(checkpoint.folder, ignore_errors=True)  # files from before the first commit
-        shared = Checkpoint(self.base_task_dir, self.compute.device)
-        if not shared.exists:
-            return self._with_shared_adaptation(checkpoint, method)
-        shared.verify()
-        shared.copy_to(checkpoint.folder)
-        say(f"{self.plan.title}: sharing the base task of an earlier run")
-        return Checkpoint(checkpoint.folder, self.compute.device)
-
-    def _with_shared_adaptation(self, checkpoint: Checkpoint, method: Method) -> Checkpoint:
-        if self.adaptation_dir is None or not (shared := Checkpoint(self.adaptation_dir, self.compute.device)).exists:
-            return checkpoint
-        adapted = shared.state()
-        with self.compute.step(0):  # the method that left it may have other tensors beside the adapted ones
-            state = {name: adapted.get(name, tensor) for name, tensor in method.initial_state().items()}
-        checkpoint.manifest, checkpoint.server_memory = shared.manifest, shared.server_memory
-        for client in list(shared.manifest.private):
-            checkpoint.keep_private(client, shared.private(client))
-        checkpoint.commit(state, 0, shared.manifest.phase)
-        say(f"{self.plan.title}: sharing the adaptation of an earlier run")
-        return checkpoint
-
     def _train(self, method: Method, partition: Partition, observe: Callable[[History], None]) -> None:
         plan, settings, shape = self.plan, self.plan.settings, method.shape
-        checkpoint = self._open_checkpoint(method)
+        sharing = Sharing(plan, method, self.compute, self.base_task_dir, self.adaptation_dir)
+        checkpoint = sharing.open(self.checkpoint_dir)
         never_held = [label for task in shape.tasks for label in partition.never_held(task)]
         if never_held:
             names = ", ".join(shape.class_names[label] for label in never_held)
             say(f"{plan.title}: no drawn client holds these classes, so they count as wrong: {names}")
 
         def after_commit() -> None:
-            manifest = checkpoint.manifest
-            if (manifest.task, manifest.phase) == (1, 0) and not self.base_task_dir.exists():
-                checkpoint.copy_to(self.base_task_dir)
-            is_adapted = (manifest.task, manifest.phase) == (0, shape.tasks[0].rounds)
-            if is_adapted and self.adaptation_dir and not self.adaptation_dir.exists():
-                checkpoint.copy_to(self.adaptation_dir)
-            observe(manifest.history)
+            sharing.offer(checkpoint)
+            observe(checkpoint.manifest.history)
 
         evaluator_class = SiteBySite if isinstance(self.dataset, SitesDataset) else Evaluator
         evaluator = evaluator_class(
@@ -226,7 +197,7 @@ class Run:
         holdings: Sequence[Holdings],
         more_notes: Sequence[str],
     ) -> None:
-        """`holdings` has an entry for each task. No image is read, since the server of real sites has none."""
+        """Write the record. `holdings` has an entry for each task. It reads no image, since a real server has none."""
         plan, shape = self.plan, method.shape
         never_held: list[int] = []
         by_client: Holdings = {}
@@ -277,10 +248,3 @@ class Run:
             **dict(checkpoint.manifest.history),
         )
         write_atomic(self.directory / RECORD_FILE, record.model_dump_json() + "\n")
-
-
-def _position(checkpoint: Checkpoint, method: Method) -> str:
-    tasks, manifest = method.shape.tasks, checkpoint.manifest
-    task = tasks[min(manifest.task, len(tasks) - 1)]
-    left = method.phases(task)[manifest.phase :] if manifest.task < len(tasks) else []
-    return f"task {task.index}, " + (f"round {left[0].round + 1}" if left else f"after round {task.rounds}")
