@@ -24,7 +24,7 @@ def check_batch_independence(trace):
 
     def scores(batch):
         for memo in (method.backbone.memo, getattr(method.backbone, "query_memo", method.backbone.memo)):
-            memo.clear()  # or the comparison would be with remembered features
+            memo.clear()  # or the comparison would be with cached features
         with torch.no_grad():
             return method.predict(state, batch, latest)
 
@@ -38,6 +38,7 @@ def check_batch_independence(trace):
         torch.testing.assert_close(scores(torch.cat([neighbours, images[:2]]))[-2:], together[:2], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @every_method
 def test_passes_ffscil_check(name, tmp_path):
     """It learns, repeats, resumes, shares its base task, and changes no frozen weight: see `Rule`."""
@@ -65,7 +66,7 @@ def test_has_valid_presets_everywhere(name):
     entry = registry.find_method(name)
     for key in entry.info.presets:
         profile, _, dataset = key.partition("/")
-        assert profile in registry.profiles() and dataset in ("", "many-shot", *registry.datasets())
+        assert profile in registry.profiles() and dataset in ("", "many-shot", "own", *registry.datasets())
     assert {*entry.info.grid, *entry.info.few_shot_settings} <= entry.info.defaults.keys()
     for profile, dataset, shots in itertools.product(registry.profiles(), registry.datasets(), (5, "all")):
         settings = plan_run(name, profile, dataset, {"shots": shots}).method_settings

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from ffscil.backbones.variants import with_branches
 from ffscil.method import Method, MethodInfo, Section, Update
 
 SEEN = []
@@ -116,7 +117,7 @@ Backwards = scoring("backwards", lambda s, _: -s)
 
 
 class Hooked(Pixels):
-    """The leak is inside the backbone's passes, so remembered features hide it."""
+    """The leak is inside the backbone's passes, where cached features would hide it."""
 
     info = MethodInfo("hooked")
 
@@ -164,20 +165,35 @@ def doing(name, step, act):
     return Acting
 
 
-def counter():
+def counting_in_a_closure():
     calls = 0
 
-    def count(*given):
-        nonlocal calls
-        calls += 1
+    class Closure(Pixels):
+        info = MethodInfo("closure")
 
-    return count
+        def end_task(self, state, task):
+            nonlocal calls
+            calls += 1
+            return {"sums": state["sums"] * calls}
+
+    return Closure
+
+
+class CountsPasses(Pixels):
+    """It uploads how many passes the backbone made, which the feature cache decides."""
+
+    info = MethodInfo("counts-passes")
+
+    def client_update(self, message, private, data, phase):
+        passes = []
+        data.map(with_branches(self.backbone, lambda block, x: passes.append(block) or 0).features)
+        return replace(super().client_update(message, private, data, phase), losses={"passes": len(passes)})
 
 
 Nested = doing("nested", "client_update", lambda self, *_: self.parts["bank"].counts.__iadd__(1))
 OnClass = doing("on-class", "aggregate", lambda self, *_: type(self).tally.add_(1))
 Global = doing("global", "predict", lambda *_: SEEN.append(1))
-Closure = doing("closure", "end_task", counter())
+Closure = counting_in_a_closure()
 OwnGenerator = doing("own-generator", "broadcast", lambda self, *_: self.random.random())
 OnBackbone = doing("on-backbone", "start_task", lambda self, _, task: setattr(self.backbone, "task", task.index))
 Weights = doing("weights", "client_update", lambda self, *_: self.backbone.model.norm.bias.data.add_(1))

@@ -33,7 +33,7 @@ def _trials(images: Tensor) -> Iterator[Trial]:
 
 
 def batch_breaches(prober: Prober, images: Tensor) -> Iterator[Breach]:
-    """At most one for `predict` and one for `route`."""
+    """Find answers that depend on their batch. There is at most one breach for `predict` and one for `route`."""
     for step, cause in (("predict", _scores_leak(prober, images)), ("route", _routes_leak(prober, images))):
         if cause:
             answers = "logits" if step == "predict" else "routes"

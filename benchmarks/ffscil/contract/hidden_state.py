@@ -1,16 +1,17 @@
-"""Everything outside its state in which a method could keep something, as values that can be compared."""
+"""The attributes of a method, of its backbone and of its modules, as values that can be compared after each step.
+
+What a method hides elsewhere, as in a closure, shows when a repeated or a resumed run gives another result.
+"""
 
 import logging
+import pickle
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
 from io import IOBase
-from itertools import count
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,22 +21,24 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from ffscil.backbones.cache import FeatureMemo
+from ffscil.backbones.cache_keys import Seal
 from ffscil.backbones.packed import PackedLinear
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
-# These change by themselves, and hold nothing that a method reads back.
-IGNORED = (FeatureMemo, PackedLinear, ModuleType, logging.Logger, IOBase)
+PICKLED = (np.ndarray, bytearray, random.Random, np.random.Generator, np.random.RandomState)
+# These change by themselves, or hold nothing that a method reads back.
+IGNORED = (FeatureMemo, Seal, PackedLinear, ModuleType, FunctionType, logging.Logger, IOBase, random.SystemRandom)
 
 
 def content_of(tensor: Tensor) -> str:
-    """From the values themselves, since a change through `.data` or NumPy leaves no other sign."""
+    """Hash a tensor's values themselves, since a change through `.data` or NumPy leaves no other sign."""
     dense = tensor.detach().to_dense()
     values = (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy(force=True)
     return f"{tuple(tensor.shape)}{tensor.dtype}{xxhash.xxh3_128_hexdigest(values.tobytes())}"
 
 
 def own_modules(method_class: type, files: Collection[Path]) -> dict[str, ModuleType]:
-    """The modules of a method's classes, and those of a plug-in's files that have been imported so far."""
+    """Give the modules of a method's classes, and those of a plug-in's files that have been imported so far."""
     names = {parent.__module__ for parent in method_class.__mro__} - {"builtins", "abc", "typing", "ffscil.method"}
     paths = {str(path) for path in files if path.suffix == ".py"}
     if len(paths) > 1:
@@ -45,7 +48,7 @@ def own_modules(method_class: type, files: Collection[Path]) -> dict[str, Module
 
 
 class Snapshot:
-    """It follows attributes, containers and closures, but enters no class or function of a library."""
+    """The values at one moment. It follows attributes and containers, and enters no function or library class."""
 
     def __init__(self, method: object, backbone: Any, modules: Mapping[str, ModuleType]) -> None:
         self.values: dict[str, str] = {}  # by the path that leads to each, such as self.bank.means
@@ -66,12 +69,12 @@ class Snapshot:
             elif not isinstance(value, IGNORED):
                 is_new = id(value) not in self._seen
                 self._seen[id(value)] = value
-                self.values[path] = self._summary(value) if is_new else f"the object {id(value)}"
+                self.values[path] = _summary(value) if is_new else f"the object {id(value)}"
                 if is_new:
                     waiting.extend((path + step, part) for step, part in self._parts(value))
 
     def changes_since(self, earlier: "Snapshot") -> list[str]:
-        """A module that was imported meanwhile has changed nothing by that."""
+        """List the paths whose values differ. A module that was imported meanwhile has changed nothing by that."""
         imported = tuple(path for name in self._globals.keys() - earlier._globals for path in self._globals[name])
         paths = [path for path in self.values | earlier.values if not path.startswith(imported)]
         return [path for path in paths if self.values.get(path) != earlier.values.get(path)]
@@ -86,24 +89,6 @@ class Snapshot:
                 if tensor is not None:
                     self.values[f"{name}.{key}"] = f"{content_of(tensor)}{tensor.requires_grad}{tensor.grad is None}"
 
-    @staticmethod
-    def _summary(value: Any) -> str:
-        if isinstance(value, Tensor):
-            return "" if value.is_meta else content_of(value)
-        if isinstance(value, np.ndarray | bytearray):
-            return xxhash.xxh3_128_hexdigest(bytes(value) if isinstance(value, bytearray) else value.tobytes())
-        if isinstance(value, set | frozenset):
-            return str(sorted(map(repr, value)))
-        if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            return str(hash(value.getstate()[1]))
-        if isinstance(value, np.random.Generator):
-            return str(value.bit_generator.state)
-        if isinstance(value, np.random.RandomState):
-            return str(value.get_state())
-        if isinstance(value, torch.Generator):
-            return content_of(value.get_state())
-        return repr(value) if isinstance(value, count | FunctionType) else type(value).__name__
-
     def _parts(self, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Tensor):
             if value.is_leaf and value.grad is not None:
@@ -112,33 +97,25 @@ class Snapshot:
             yield from ((f"[{_key(key)}]", part) for key, part in value.items())
         elif isinstance(value, list | tuple | deque):
             yield from ((f"[{place}]", part) for place, part in enumerate(value))
-        elif isinstance(value, MethodType):
-            yield from ((".__self__", value.__self__), (".__func__", value.__func__))
-        elif isinstance(value, partial):
-            yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
-        elif isinstance(value, staticmethod | classmethod):
-            yield ".__func__", value.__func__
-        elif isinstance(value, type | FunctionType) or hasattr(type(value), "cache_clear"):
-            if value.__module__ in self._modules:
-                yield from self._parts_of_code(value)
         elif isinstance(value, torch.nn.Module):
             # A network has many empty tables of hooks, and a step may switch it between training and testing.
             parts = ((key, part) for key, part in _attributes(value) if key != "training")
             yield from ((f".{key}", part) for key, part in parts if not isinstance(part, dict | set) or part)
-        else:
+        elif hasattr(type(value), "cache_clear"):
+            if value.__module__ in self._modules:
+                self.caches.append(value.cache_clear)
+        elif not isinstance(value, type) or (value.__module__ in self._modules and not issubclass(value, BaseModel)):
             yield from ((f".{key}", part) for key, part in _attributes(value))
 
-    def _parts_of_code(self, code: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(code, type) and issubclass(code, BaseModel):
-            return
-        yield from ((f".{key}", part) for key, part in _attributes(code))
-        if isinstance(code, FunctionType):
-            yield from (("'s defaults", code.__defaults__), ("'s keyword defaults", code.__kwdefaults__))
-            for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
-                with suppress(ValueError):  # a variable that is not yet assigned
-                    yield f"'s variable {name}", cell.cell_contents
-        elif not isinstance(code, type):
-            self.caches.append(code.cache_clear)
+
+def _summary(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return "" if value.is_meta else content_of(value)
+    if isinstance(value, torch.Generator):
+        return content_of(value.get_state())
+    if isinstance(value, PICKLED):
+        return xxhash.xxh3_128_hexdigest(pickle.dumps(value))
+    return str(sorted(map(repr, value))) if isinstance(value, set | frozenset) else type(value).__name__
 
 
 def _key(key: Any) -> str:

@@ -13,6 +13,7 @@ class Rule(Enum):
     REPEATS = "A repeated seed gives the same result"
     RESUMES = "A resumed run gives the same result"
     SHARES = "A shared base task gives the same result"
+    CACHES = "The feature cache changes no result"
     SURVIVES = "It survives one shot, empty rounds and classes that nobody holds, in bf16"
 
 

@@ -9,7 +9,7 @@ import tempfile
 import traceback
 import typing
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from ffscil.backbones.cache import LIMIT_VARIABLE
+from ffscil.backbones.cache import LIMIT_VARIABLE, FeatureMemo
 from ffscil.backbones.loading import forget_backbones
 from ffscil.contract.batches import batch_breaches
 from ffscil.contract.rules import Breach, Rule
@@ -38,12 +38,18 @@ from ffscil.tensors import detached_on_device, digest
 LEAST_ACCURACY = 60  # percent of the base classes' test images; chance is 25
 RANDOM_CURE = (
     "Draw from torch's global random numbers, which the harness seeds for each step. To seed another generator, use "
-    "int(torch.randint(2**31, ()))."
+    "int(torch.randint(2**31, ())). Keep nothing from one step to the next in a closure or a default argument."
+)
+CACHE_CURE = (
+    "`features` makes no pass for an image that it has cached, so nothing may depend on whether it made one. For a "
+    "pass that counts or collects something, call the backbone or the variant itself."
 )
 
 
 @dataclass
 class Verdict:
+    """The rules that were tested, and those of them that the method broke."""
+
     tested: set[Rule] = field(default_factory=set)
     breaches: list[Breach] = field(default_factory=list)
     record: Record | None = None  # of the toy run
@@ -53,11 +59,11 @@ class Verdict:
 
 
 class _Killed(BaseException):
-    """Not an Exception, so that nothing on its way out handles it."""
+    """A simulated kill. It is no Exception, so that nothing on its way out handles it."""
 
 
 def check_method(name: str, overrides: Mapping[str, Any] | None = None) -> Verdict:
-    """`overrides` are settings, as for `--set`. A mistake in them is a UserError."""
+    """Hold a method to every rule. `overrides` are settings, as for `--set`. A mistake in them is a UserError."""
     with _apart() as scratch:
         suite = Suite(Toy(find_method(name).info.name, scratch, overrides or {}))
         suite.test()
@@ -68,7 +74,7 @@ def check_method(name: str, overrides: Mapping[str, Any] | None = None) -> Verdi
 
 @contextmanager
 def _apart() -> Iterator[Path]:
-    """With no progress bars, and leaving no file, cached feature or changed random state behind."""
+    """Give a scratch folder. The block shows no progress, and leaves no file, feature or random state behind."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gc.freeze()  # each of the many short runs collects garbage, which would go through all of torch's objects
     try:
@@ -84,7 +90,13 @@ def _apart() -> Iterator[Path]:
         np.random.set_state(numpy_state)
 
 
+def _no_feature_cache() -> AbstractContextManager[object]:
+    return mock.patch.object(FeatureMemo, "lookup", lambda memo, keys, compute: memo.computed(len(keys), compute))
+
+
 class Suite:
+    """The toy runs of one method, and the verdict that they add up to."""
+
     def __init__(self, toy: Toy) -> None:
         self.toy, self.verdict = toy, Verdict()
         self._first = Watch(seed=1, closely=True)
@@ -161,17 +173,19 @@ class Suite:
             )
 
     def _test_same_result(self, run: Run) -> None:
-        """One run tests three rules. Only if it differs are they tested one by one."""
+        """One run tests four rules. Only if it differs are they tested one by one."""
         wanted, watch = _outcome(run), Watch(seed=2)
         sharing = self.toy.run()
-        self._finish_despite_kills(watch.over(self._with_other_few_shot_settings(sharing)), base_task_only=True)
+        with _no_feature_cache():
+            self._finish_despite_kills(watch.over(self._with_other_few_shot_settings(sharing)), base_task_only=True)
         watch.calls = {moment: call for moment, call in watch.calls.items() if call.is_before_few_shot_tasks}
         self.verdict.shared_base_task = sharing.base_task_dir.exists()
-        self._finish_despite_kills(watch.over(sharing))
+        with _no_feature_cache():
+            self._finish_despite_kills(watch.over(sharing))
         if self._drew_unseeded(watch):
             self.verdict.tested.discard(Rule.RESUMES)
         elif _outcome(sharing) == wanted:
-            self.verdict.tested |= {Rule.REPEATS, Rule.SHARES}
+            self.verdict.tested |= {Rule.REPEATS, Rule.SHARES, Rule.CACHES}
         else:
             self._find_why_it_differs(wanted, watch)
 
@@ -182,6 +196,13 @@ class Suite:
         if _outcome(repeated) != wanted:
             self.verdict.tested.discard(Rule.RESUMES)
             return self._differs(Rule.REPEATS, watch, "in a second run with the same seed", RANDOM_CURE)
+        uncached, watch = self.toy.run(), Watch(seed=2)
+        with _no_feature_cache():
+            watch.over(uncached).execute()
+        self.verdict.tested.add(Rule.CACHES)
+        if _outcome(uncached) != wanted:
+            self.verdict.tested.discard(Rule.RESUMES)
+            return self._differs(Rule.CACHES, watch, "with the feature cache switched off", CACHE_CURE)
         resumed, watch = self.toy.run(), Watch(seed=2)
         self._finish_despite_kills(watch.over(resumed))
         if _outcome(resumed) != wanted:
@@ -207,7 +228,7 @@ class Suite:
         return False
 
     def _with_other_few_shot_settings(self, run: Run) -> Run:
-        """A run whose base task `run` will share."""
+        """Give a run whose base task `run` will share."""
         changes: dict[str, Any] = {"shots": 1, "federation.rounds": 1, "federation.few_shot_images": "own"}
         for key in run.plan.method.few_shot_settings:
             if key not in run.plan.method_settings:
@@ -248,6 +269,6 @@ def _other_values(value: Any, spec: Any) -> list[Any]:
 
 
 def _outcome(run: Run) -> object:
-    """All that a finished run measured, but for time and memory, and its final state."""
+    """Give all that a finished run measured, but for time and memory, and its final state."""
     record = read_record(run.directory)
     return record.sessions, record.exchanges, digest(Checkpoint(run.checkpoint_dir, torch.device("cpu")).state())

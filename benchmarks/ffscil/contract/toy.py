@@ -33,7 +33,7 @@ COLOURS = {
 
 @cache
 def toy_data() -> Dataset:
-    """Each class is a noisy colour with a dark band at a height of its own, for methods that ignore colour."""
+    """Make the toy's images. A class is a noisy colour, with a dark band of its own for methods that ignore colour."""
     random, band = np.random.default_rng(0), SIDE // len(COLOURS)
     clean = np.array(list(COLOURS.values()), float)[:, None, None] * np.ones((SIDE, SIDE, 1))
     for label, image in enumerate(clean):
@@ -56,7 +56,7 @@ def toy_settings(table: str) -> dict[str, Any]:
 
 
 def _method_settings(name: str) -> dict[str, Any]:
-    """A setting that a plug-in declares itself may mean anything, so it keeps its value."""
+    """Shrink the built-in settings. One that a plug-in declares itself may mean anything, so it keeps its value."""
     entry, tables = find_method(name), _tables()
     method = entry.load()
     values = tables["any_method"] | (tables["cnn_method"] if entry.info.backbone == "cnn" else {})
@@ -76,7 +76,7 @@ class Toy:
     overrides: Mapping[str, Any]
 
     def run(self, changes: Mapping[str, Any] | None = None, results: Path | None = None) -> Run:
-        """In a results folder of its own, unless one is given."""
+        """Prepare a run, in a results folder of its own unless one is given."""
         settings = toy_settings("settings") | _method_settings(self.method) | with_dotted_keys(self.overrides)
         plan = plan_run(self.method, "demo", "folder", settings | dict(changes or {}))
         loaded = {(plan.dataset, plan.settings.data): (toy_data(), "toy")}

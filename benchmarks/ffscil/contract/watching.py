@@ -81,7 +81,7 @@ class Watched:
 
     @contextmanager
     def _seeded(self) -> Iterator[dict[str, int]]:
-        """Gives the generators that were used inside, once it has ended."""
+        """Seed Python and NumPy for the block. Once it has ended, the result holds the generators that it used."""
         random.seed(self._watch.seed)
         np.random.seed(self._watch.seed)
         before, used = _random_states(), dict[str, int]()
@@ -116,7 +116,7 @@ class Watched:
 
 
 def _lent(name: str, given: tuple[Any, ...]) -> dict[str, Any]:
-    """What a step may read and must not change. Private state, uploads and training images are its own."""
+    """Give what a step may read and must not change. Private state, uploads and training images are its own."""
     if not given or not isinstance(given[0], Mapping):
         return {}
     whole = "its download" if name == "client_update" else "the state"
