@@ -171,8 +171,8 @@ class InProcessRay:
         return self.outcome
 
 
-def sweep_on(ray, run, data, gpus):
-    driver = ray.Driver(ray, data, cluster.Resources(1, gpus, 1), lambda run: run.directory)
+def sweep_on(nodes, run, data, gpus):
+    driver = ray.Driver(nodes, data, cluster.Resources(1, gpus, 1), lambda run: run.directory)
     driver.sweep([run])
     assert driver.failures == [] and run.is_finished()
 
@@ -194,11 +194,11 @@ def test_a_worker_keeps_its_own_cache_and_its_own_data_where_it_lacks_the_driver
 
 
 def test_with_no_gpu_asked_for_a_run_leaves_a_visible_gpu_alone(lab, tmp_path, monkeypatch):
-    run, ray = lab.prepare("fed-ncm", tmp_path, device="auto"), InProcessRay(monkeypatch)
+    run, nodes = lab.prepare("fed-ncm", tmp_path, device="auto"), InProcessRay(monkeypatch)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    sweep_on(ray, run, str(lab.data), 0)
+    sweep_on(nodes, run, str(lab.data), 0)
     assert json.loads((run.directory / "record.json").read_text())["provenance"]["device"] == "cpu"
-    assert ray.worker_environment(ray.jobs[0])["CUDA_VISIBLE_DEVICES"] == ""
+    assert ray.worker_environment(nodes.jobs[0])["CUDA_VISIBLE_DEVICES"] == ""
 
 
 @pytest.mark.parametrize("flags", [[], ["--dry-run"]])

@@ -4,74 +4,77 @@ import json
 import subprocess
 import sys
 from collections import deque
+from dataclasses import replace
 
 import pytest
 
 import toy
-from ffscil import registry
 from ffscil.federation.progress import TEST, Pace, Step, planned_steps
-from ffscil.plan import plan_run
-from ffscil.sweeps.estimate import Estimator, modelled_seconds
-from ffscil.sweeps.hardware import recorded_hardware
-from ffscil.sweeps.work import count_work
-
-HOUR = 3600
+from ffscil.runs.record import ReferenceRecord
+from ffscil.sweeps.estimate import like_runs, total_in_words, typical_seconds
 
 
-def estimate(method, profile="paper", records=(), **settings):
-    return Estimator(records, threads=2).seconds(plan_run(method, profile, None, {"precision": "bf16"} | settings))
-
-
-@pytest.mark.parametrize("name", registry.built_in_methods())
-@pytest.mark.parametrize("dataset", registry.datasets())
-def test_every_method_has_an_estimate_that_grows_with_the_profile(name, dataset):
-    plans = [plan_run(name, profile, dataset, {"device": "cpu"}) for profile in ("demo", "paper")]
-    small, large = (Estimator([]).seconds(plan) for plan in plans)
-    assert 0 < small < large
-
-
-def test_estimates_tell_methods_and_devices_apart():
-    assert estimate("fed-ncm", device="cuda") < 0.05 * HOUR < 0.5 * HOUR < estimate("fed-ncm", device="cpu") < 2 * HOUR
-    assert estimate("fed-dualp", device="cpu") > 20 * estimate("fed-ncm", device="cpu")
-    assert estimate("fed-dualp", device="cuda", query="uncropped") < estimate("fed-dualp", device="cuda")
-
-
-def test_a_training_free_method_passes_each_image_once_in_a_sweep():
-    plans = [plan_run("fed-ncm", "paper", None, {"seed": seed, "device": "cpu"}) for seed in (0, 1)]
-    assert count_work(plans[0].method, "cifar100", plans[0].flat).frozen_passes == 60 * 500 + 40 * 5 + 10_000
-    first, second = map(Estimator([]).seconds, plans)
-    assert second < first / 100
-
-
-def with_times(record, seconds, **made_by):
-    changes = {"train_seconds": [seconds], "test_seconds": [0.0], "provenance": record.provenance | made_by}
+def timed(record, seconds, **made_by):
+    changes = {"train_seconds": [seconds - 1], "test_seconds": [1.0], "provenance": record.provenance | made_by}
     return record.model_copy(update=changes)
 
 
-def test_records_count_only_on_their_own_kind_of_device(lab):
+def test_an_estimate_is_the_median_of_like_runs_on_the_same_kind_of_device(lab):
+    record, plan = lab.trace("fed-dualp").record, lab.prepare("fed-dualp", seed=5).plan
+    records = [*(timed(record, seconds) for seconds in (70, 80, 1000)), timed(record, 5, device="NVIDIA H100")]
+    assert typical_seconds(like_runs(plan, records, "cpu")) == 80
+    assert typical_seconds(like_runs(plan, records, "cuda")) == 5
+    assert like_runs(plan, records, "mps") == []
+
+
+def test_the_reference_counts_until_the_user_has_a_like_run(lab):
     record, plan = lab.trace("fed-dualp").record, lab.prepare("fed-dualp").plan
-    here, there = with_times(record, 1000.0), with_times(record, 5.0, device="NVIDIA H100")
-    assert Estimator([here, there], threads=1).seconds(plan) == pytest.approx(1000)
-    assert Estimator([there], threads=1).seconds(plan) == Estimator([], threads=1).seconds(plan)
+    reference = ReferenceRecord(**dict(timed(record, 500)))
+    assert typical_seconds(like_runs(plan, [reference], "cpu")) == 500
+    assert typical_seconds(like_runs(plan, [reference, timed(record, 70)], "cpu")) == 70
 
 
-def test_a_record_from_a_warm_cache_does_not_speak_for_a_cold_one(lab):
-    plan = plan_run("fed-ncm", "paper", None, {"device": "cpu", "precision": "fp32"})
-    record = lab.trace("fed-ncm").record.model_copy(
-        update={"profile": "paper", "dataset": "cifar100", "settings": plan.flat}
+@pytest.mark.parametrize(
+    ("change", "is_alike"),
+    [
+        ({"base_rate": 0.123}, True),
+        ({"base_epochs": 9}, False),
+        ({"federation.rounds": 9}, False),
+        ({"shots": 1}, False),
+    ],
+)
+def test_only_a_run_of_the_same_work_gives_an_estimate(lab, change, is_alike):
+    assert bool(like_runs(lab.prepare("fed-dualp", **change).plan, [lab.trace("fed-dualp").record], "cpu")) == is_alike
+
+
+def test_other_data_and_another_edit_of_a_plugin_give_no_estimate(lab):
+    record, plan = lab.trace("fed-dualp").record, lab.prepare("fed-dualp").plan
+    assert like_runs(plan, [record], "cpu", record.data_fingerprint) == [record]
+    assert like_runs(plan, [record], "cpu", "other images") == []
+    assert like_runs(replace(plan, method=replace(plan.method, source_hash="edited")), [record], "cpu") == []
+
+
+def test_the_total_adds_the_known_times_and_counts_the_unknown(lab):
+    known = [timed(lab.trace("fed-dualp").record, 120, processor="a Xeon")]
+    assert total_in_words([known, known, []]) == (
+        "an estimated 4 min in turn, as measured with cpu on a Xeon, and an unknown time for 1 of them"
     )
-    cold = sum(modelled_seconds(plan, plan.flat, recorded_hardware(record)))
-    assert Estimator([with_times(record, 7.0)], threads=1).seconds(plan) == pytest.approx(cold)
-    assert Estimator([with_times(record, cold / 2)], threads=1).seconds(plan) == pytest.approx(cold / 2)
 
 
-def test_a_dry_run_names_its_device_without_torch(tmp_path):
-    words = ["sweep", "table1", "--profile", "paper", "--set", "device=cuda", "--dry-run", "--results", str(tmp_path)]
+def test_a_plugin_has_no_estimate_until_a_seed_has_run(lab, cli, tmp_path):
+    words = ["sweep", *lab.experiment("table1", tmp_path, "--plugin", toy.PLUGINS, "--methods", "=1+1")]
+    assert cli(*words, "--seeds", "1", "--dry-run")[1].startswith("to do, unknown")
+    assert cli(*words, "--seeds", "0")[0] == 0
+    (path,) = tmp_path.glob("*/record.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"train_seconds": [60.0], "test_seconds": [10.0]}))
+    assert cli(*words, "--seeds", "1", "--dry-run")[1].startswith("to do, 70 s")
+
+
+def test_a_dry_run_needs_no_torch(tmp_path):
+    words = ["sweep", "table1", "--profile", "paper", "--set", "device=mps", "--dry-run", "--results", str(tmp_path)]
     code = f"import sys; from ffscil.cli.main import main; main({words}); assert 'torch' not in sys.modules"
-    assert (
-        "on a CUDA GPU"
-        in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
-    )
+    printed = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+    assert "to do, in an unknown time" in printed
 
 
 @pytest.mark.parametrize("name", ["fed-ncm", "fed-dualp"])
@@ -82,7 +85,7 @@ def test_the_bar_plans_the_steps_that_a_run_takes(lab, name):
     assert [(step.task, step.kind[1]) for step in steps if step.kind[1] != TEST] == taken
 
 
-def test_the_bar_counts_a_remembered_feature_once(lab):
+def test_the_bar_counts_a_cached_feature_once(lab):
     trace = lab.untrained("fed-ncm", **{"federation.class_share": 1.0})
     steps = [step.passes for step in planned_steps(trace.method, trace.partition) if step.task == 0]
     assert steps == [4 * 8, 1, 1, 1, 1, 1, 4 * 5]

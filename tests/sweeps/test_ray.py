@@ -76,6 +76,7 @@ def outcomes(results):
     return {path.parent.name: toy.outcome(path.parent) for path in results.glob("*/record.json")}
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_gives_the_serial_figures(lab, cli, tmp_path, address):
     assert address.startswith("127.0.0.1:")
     note, plugin, experiment = (tmp_path / name for name in ("pid", "plugin.py", "experiment.toml"))

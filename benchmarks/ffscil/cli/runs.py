@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,8 +30,8 @@ from ffscil.runs.record import Record, read_record
 from ffscil.runs.reference import reference_records
 from ffscil.runs.results import read_records, require_folders
 from ffscil.sweeps.cluster import Resources, check_address
-from ffscil.sweeps.estimate import Estimator, duration
-from ffscil.sweeps.hardware import requested_device
+from ffscil.sweeps.estimate import duration, like_runs, total_in_words, typical_seconds
+from ffscil.sweeps.hardware import planned_device_kind, requested_device
 from ffscil.sweeps.search import FEW_SHOT_TRIALS, TRIALS
 from ffscil.tracking.content import run_config
 from ffscil.tracking.tracker import Tracker
@@ -70,7 +71,7 @@ def _stored(args: Namespace) -> list[Record]:
 
 
 def _not_in_reference(plans: list[RunPlan], args: Namespace) -> list[RunPlan]:
-    """Names the runs that the reference has, and says what keeps its other runs from standing in."""
+    """Give the plans that the reference lacks. Name the others, and say what keeps its runs from standing in."""
     from ffscil.sweeps.covered import Coverage
 
     coverage = Coverage(plans, _stored(args), reference_records(), args.data, args.dry_run)
@@ -99,23 +100,26 @@ def _dry_run(all_plans: list[RunPlan], args: Namespace) -> None:
     records = _stored(args)
     judge = DryRun(args.data, args.all_results, records)
     verdicts = [judge.is_done(plan) for plan in plans]
-    estimator = Estimator(records, args.cpus or 1, args.gpus) if args.ray else Estimator(records)
-    left = []
+    timed, left = list(records), []
+    if not all(verdicts):
+        with suppress(UserError):  # an installation without the reference only has fewer estimates
+            timed += reference_records()
     for plan, is_done in zip(plans, verdicts, strict=True):
         if is_done:
             print(f"{'done':<16}{plan.title}")
-        else:
-            left.append(estimator.seconds(plan))
-            print(f"{'to do, ' + duration(left[-1]):<15} {plan.title}")
+            continue
+        device_kind = planned_device_kind(plan.settings.device, args.gpus)
+        left.append(like_runs(plan, timed, device_kind, judge.fingerprint(plan)))
+        estimate = duration(typical_seconds(left[-1])) if left[-1] else "unknown"
+        print(f"{'to do, ' + estimate:<15} {plan.title}")
     for sentence in judge.unchecked:
         say(sentence)
-    where = f" in turn, on {' or '.join(map(str, estimator.hardware))}" if left else ""
     counts = _counts(len(all_plans), len(all_plans) - len(plans), len(left))
-    print(f"{counts}, an estimated {duration(sum(left))}{where}.")
+    print(f"{counts}, {total_in_words(left)}.")
 
 
 def _not_in_other_folders(plans: list[RunPlan], args: Namespace) -> list[RunPlan]:
-    """Prints the directories of the runs that an earlier --results holds."""
+    """Give the plans that no earlier --results holds, and print the directories of the others."""
     from ffscil.sweeps.local import finished_in
 
     left = []

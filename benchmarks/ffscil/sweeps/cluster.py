@@ -29,7 +29,7 @@ class Resources:
     gigabytes: float
 
     def request(self, nodes: list[Mapping[str, float]], wants_gpu: bool) -> dict[str, float]:
-        """Options for a Ray task. A request that no node can meet would wait for ever."""
+        """Give the options for a Ray task. A request that no node can meet is refused, or it would wait for ever."""
         gpus = float(wants_gpu and any(node.get("GPU") for node in nodes)) if self.gpus is None else self.gpus
         if gpus > 1 and gpus % 1:
             raise UserError(f"--gpus is {gpus:g}. Above 1 it must be a whole number.")
@@ -57,7 +57,7 @@ def environment_with(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def private_head(home: Path) -> dict[str, str]:
-    """The environment of a head node that stays on loopback, reports nothing, and has a token of its own.
+    """Set the environment of a head node that stays on loopback, reports nothing, and has a token of its own.
 
     Even with usage reporting off, a head asks the clouds' metadata services where it runs, unless its home folder has
     a cluster configuration.
@@ -71,7 +71,7 @@ def private_head(home: Path) -> dict[str, str]:
 
 
 def local_limits() -> dict[str, int]:
-    """Options of `ray.init` that keep a local cluster within its Slurm job, if there is one."""
+    """Give the options of `ray.init` that keep a local cluster within its Slurm job, if there is one."""
     allocation, options = slurm_allocation(), {}
     if allocation.cpus:
         options["num_cpus"] = allocation.cpus
@@ -82,7 +82,7 @@ def local_limits() -> dict[str, int]:
 
 
 def check_address(address: str) -> None:
-    """Ray itself retries a dead address for many minutes."""
+    """Refuse an address that does not answer, which Ray itself would retry for many minutes."""
     if find_spec("ray") is None:
         raise UserError("--ray needs Ray. In the checkout, run: pip install '.[ray]'")
     if address in (LOCAL, "auto"):
@@ -100,7 +100,7 @@ def check_address(address: str) -> None:
 
 @contextmanager
 def connected(address: str) -> Iterator[Any]:
-    """The `ray` module, joined to a cluster. A local one is started here, and ends with the sweep."""
+    """Give the `ray` module, joined to a cluster. A local one is started here, and ends with the sweep."""
     with ExitStack() as stack:
         options: dict[str, Any] = {}
         environment = {"RAY_USAGE_STATS_ENABLED": "0"}

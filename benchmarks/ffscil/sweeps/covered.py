@@ -31,7 +31,7 @@ def _network(plan: RunPlan) -> tuple[str, BackboneSettings]:
 
 @dataclass
 class Coverage:
-    """Data and weights are downloaded only if runs are left that need them, and in a dry run never."""
+    """What the reference covers. Data and weights are downloaded only for the runs left, and never in a dry run."""
 
     plans: Sequence[RunPlan]
     own: Sequence[Record]
@@ -43,7 +43,7 @@ class Coverage:
     _weights: dict[tuple[str, BackboneSettings], Weights | None] = field(default_factory=dict)
 
     def stand_ins(self) -> list[Record | None]:
-        """For each plan, the reference run that makes it needless, if there is one."""
+        """Give, for each plan, the reference run that makes it needless, if there is one."""
         found = [_of_its_seed(plan, self.reference) for plan in self.plans]
         self.messages |= dict.fromkeys(other_settings_messages(self._left(found), self.reference))
         left = self._left(found)

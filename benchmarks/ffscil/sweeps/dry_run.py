@@ -24,10 +24,20 @@ from ffscil.runs.identity import finished_copy
 from ffscil.runs.on_disk import is_named, read_if_present
 from ffscil.runs.record import Record
 from ffscil.runs.results import records_like
-from ffscil.sweeps.work import assumptions
 
 if TYPE_CHECKING:
     from ffscil.runs.runner import LoadedData, Run
+
+# The classes, each one's training and test images, and the images' side.
+OFFICIAL_SIZES = {
+    "cifar100": (100, 500, 100, 32),
+    "miniimagenet": (100, 500, 100, 84),
+    "cub200": (200, 30, 29, 224),
+    "tiny-imagenet": (200, 500, 50, 64),
+    "imagenet-r": (200, 120, 30, 224),
+    "digits": (10, 134, 45, 32),
+}
+OTHER_SIZES = (20, 80, 20, 128)
 
 
 class WeightsAbsent(Exception):
@@ -35,7 +45,7 @@ class WeightsAbsent(Exception):
 
 
 def check_device_name(device: str) -> None:
-    """Only the name, since a dry run may plan for another machine."""
+    """Check only the name, since a dry run may plan for another machine."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?|mps(:0)?", device.lower()):
         raise UserError(f"There is no device '{device}'. Set device to auto, cpu, cuda, cuda:N or mps.")
 
@@ -52,7 +62,7 @@ def absence_remark(label: str, absence: DataAbsent) -> str:
 
 @contextmanager
 def cached_weights_only() -> Iterator[None]:
-    """Where the block would download weights, it raises WeightsAbsent."""
+    """Raise WeightsAbsent where the block would download weights."""
     from huggingface_hub import constants, errors
 
     try:
@@ -68,20 +78,20 @@ def cached_weights_only() -> Iterator[None]:
 
 
 def _blank_copy(dataset: str) -> Dataset:
-    """With the official numbers of classes and images, so that a split can be judged without the data."""
-    sizes = assumptions()["data"].get(dataset, assumptions()["data"]["other"])
+    """Make blank data of the official sizes, so that a split can be judged without the real data."""
+    classes, train, test, side = OFFICIAL_SIZES.get(dataset, OTHER_SIZES)
 
     def part(per_class: int) -> LabelledImages:
-        labels = np.repeat(np.arange(sizes["classes"]), per_class)
-        pixels = np.broadcast_to(np.zeros(1, np.uint8), (len(labels), sizes["side"], sizes["side"], 3))
-        return LabelledImages(ArrayImages(pixels), labels)
+        labels = np.repeat(np.arange(classes), per_class)
+        return LabelledImages(ArrayImages(np.broadcast_to(np.zeros(1, np.uint8), (len(labels), side, side, 3))), labels)
 
-    names = [str(label) for label in range(sizes["classes"])]
-    return Dataset(names, part(sizes["train"]), part(sizes["test"]), sizes["side"])
+    return Dataset([str(label) for label in range(classes)], part(train), part(test), side)
 
 
 @dataclass
 class DryRun:
+    """The judge of a sweep's plans, which loads each data set once."""
+
     data: str | None
     folders: Sequence[Path]  # new runs would go to the last
     records: Sequence[Record]
@@ -90,7 +100,7 @@ class DryRun:
     _absent: set[str] = field(default_factory=set)
 
     def is_done(self, plan: RunPlan) -> bool:
-        """Raises the UserError that a real sweep would."""
+        """Tell whether the run is finished, and raise the UserError that a real sweep would."""
         check_device_name(plan.settings.device)
         self._look_for_data(plan)
         if plan.dataset in self._absent:
@@ -109,6 +119,11 @@ class DryRun:
         if not is_done:
             check_could_write(self.folders[-1])
         return is_done
+
+    def fingerprint(self, plan: RunPlan) -> str:
+        """Give the fingerprint of the plan's data, or nothing if it is not on this machine."""
+        self._look_for_data(plan)
+        return self._loaded[plan.dataset, plan.settings.data][1]
 
     def _look_for_data(self, plan: RunPlan) -> None:
         key = plan.dataset, plan.settings.data

@@ -1,75 +1,59 @@
-"""How long runs will take, for --dry-run."""
+"""How long runs will take, for --dry-run. An estimate is the time of like runs that were measured, or there is none."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from statistics import median
-from typing import Any
 
 from ffscil.plan import RunPlan
+from ffscil.registry import find_dataset
 from ffscil.runs.record import Record
-from ffscil.runs.results import settings_of
-from ffscil.sweeps.hardware import Hardware, planned_hardware, recorded_hardware
-from ffscil.sweeps.work import assumptions, count_work, pass_gflop
-
-LEAST_SECONDS = 2.0  # loading and checkpoints
-WARM_SHARE = 0.2  # a run that was quicker than this share of its frozen passes' time found them in the cache
+from ffscil.runs.results import differences, records_of_method
 
 
-def modelled_seconds(plan: RunPlan, settings: Mapping[str, Any], hardware: Hardware) -> tuple[float, float]:
-    """Of the plan's method under these settings: for the frozen backbone's features, and for all else."""
-    kind = plan.method.backbone
-    work, speed = count_work(plan.method, plan.dataset, settings), assumptions()["speeds"][hardware.kind][kind]
-    rate = speed["gflops"][hardware.precision] * (hardware.threads if hardware.kind == "cpu" else 1)
-    per_pass = pass_gflop(kind, plan.dataset, settings) / rate
-    overhead = work.steps * speed["step"] + work.client_rounds * speed["client"] + work.operations * speed["operation"]
-    return work.frozen_passes * per_pass, LEAST_SECONDS + work.passes * per_pass + overhead
+def _does_the_same_work(plan: RunPlan, record: Record, fingerprint: str) -> bool:
+    """Runs may differ in their seed and in the method's fractions, such as learning rates and weights of losses."""
+    is_whole_benchmark = find_dataset(plan.dataset).is_benchmark and not record.partial_data
+    is_same_data = is_whole_benchmark or fingerprint in ("", record.data_fingerprint)
+    wanted = plan.flat
+    # A weight of 0 may switch a part off.
+    only_fractions = all(
+        key.startswith("method.") and all(isinstance(one, float) and one for one in (value, wanted.get(key)))
+        for key, value in differences(plan, record).items()
+    )
+    return is_same_data and only_fractions and record.plugin_source == plan.method.source_hash
 
 
-def _correction(plan: RunPlan, records: Sequence[Record], hardware: Hardware) -> float:
-    """Measured over modelled time, from the method's runs in this profile on this kind of device."""
-    ratios = []
-    for record in records:
-        its_hardware = recorded_hardware(record)
-        is_alike = (record.method, record.profile, record.dataset) == (plan.method.name, plan.profile, plan.dataset)
-        if not is_alike or its_hardware.kind != hardware.kind:
-            continue
-        try:
-            frozen, rest = modelled_seconds(plan, plan.flat | settings_of(record, plan.method), its_hardware)
-        except (TypeError, ValueError, ArithmeticError):  # another version's settings may mean something else
-            continue
-        measured = sum(record.train_seconds) + sum(record.test_seconds)
-        if rest > frozen or measured > WARM_SHARE * frozen:
-            ratios.append(measured / (frozen + rest))
-    return median(ratios) if ratios else 1.0
+def like_runs(plan: RunPlan, records: Sequence[Record], device_kind: str, fingerprint: str = "") -> list[Record]:
+    """Give the runs that did the plan's work on this kind of device. The user's own go before the reference's.
+
+    `fingerprint` is that of the data, where it is on this machine.
+    """
+    alike = [
+        record
+        for record in records_of_method(plan, records)
+        if record.device_kind == device_kind and _does_the_same_work(plan, record, fingerprint)
+    ]
+    return [record for record in alike if not record.is_reference] or alike
 
 
-def estimate_seconds(plan: RunPlan, records: Sequence[Record]) -> float:
-    """Of one run on this machine, from a cold feature cache."""
-    return Estimator(records).seconds(plan)
-
-
-@dataclass
-class Estimator:
-    """For a sweep's runs, in order. The first that needs a backbone's frozen features pays for them."""
-
-    records: Sequence[Record]
-    threads: int | None = None
-    gpus: float | None = None
-    hardware: list[Hardware] = field(default_factory=list)  # what the estimates so far were for
-    _paid: dict[tuple[Any, ...], float] = field(default_factory=dict)
-
-    def seconds(self, plan: RunPlan) -> float:
-        hardware = planned_hardware(plan.settings, self.threads, self.gpus)
-        if hardware not in self.hardware:
-            self.hardware.append(hardware)
-        frozen, rest = modelled_seconds(plan, plan.flat, hardware)
-        features = plan.method.backbone, plan.settings.backbone, plan.dataset, hardware
-        paid = self._paid.get(features, 0.0)
-        self._paid[features] = max(paid, frozen)
-        return (max(0.0, frozen - paid) + rest) * _correction(plan, self.records, hardware)
+def typical_seconds(records: Sequence[Record]) -> float:
+    return median(sum(record.train_seconds) + sum(record.test_seconds) for record in records)
 
 
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def total_in_words(measured: Sequence[Sequence[Record]]) -> str:
+    """Say how long the runs that are left will take. `measured` holds each one's like runs."""
+    if not measured:
+        return "an estimated 0 s"
+    known = [records for records in measured if records]
+    if not known:
+        return "in an unknown time, since no like run has been measured on this kind of device"
+    hardware = sorted({record.hardware for records in known for record in records})
+    seconds = sum(map(typical_seconds, known))
+    total = f"an estimated {duration(seconds)} in turn, as measured with {' and '.join(hardware)}"
+    unknown = len(measured) - len(known)
+    return f"{total}, and an unknown time for {unknown} of them" if unknown else total

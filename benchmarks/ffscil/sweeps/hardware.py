@@ -1,39 +1,23 @@
-"""The kind of device that a run uses, told without importing torch."""
+"""The kind of device that a run will use, and what a Slurm job has, told without importing torch."""
 
 import os
 import platform
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from ffscil.errors import UserError
-from ffscil.runs.record import Record
-from ffscil.settings import RunSettings
-
-
-@dataclass(frozen=True)
-class Hardware:
-    kind: str  # cpu, cuda or mps
-    precision: str  # bf16, tf32 or fp32
-    threads: int
-
-    def __str__(self) -> str:
-        names = {"cpu": f"{self.threads} CPU thread{'s' if self.threads > 1 else ''}", "cuda": "a CUDA GPU"}
-        return f"{names.get(self.kind, self.kind.upper())} in {self.precision}"
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """What a Slurm job has on this node. None: there is no job, or no limit."""
+    """What a Slurm job has on this node. None means that there is no job, or no limit."""
 
     cpus: int | None
     memory_bytes: int | None
 
 
 def slurm_allocation() -> Allocation:
-    """Ray and psutil see the whole node, whatever the job was given."""
+    """Read what the Slurm job was given, since Ray and psutil see the whole node."""
 
     def stated(name: str) -> int:
         text = os.environ.get(f"SLURM_{name}", "")
@@ -45,7 +29,7 @@ def slurm_allocation() -> Allocation:
 
 
 def requested_device(device: str, gpus: float | None) -> str:
-    """The `device` setting of a run that asks Ray for `gpus`. Ray itself hides no GPU from a task that asks for 0."""
+    """Give the `device` setting of a run that asks Ray for `gpus`. Ray hides no GPU from a task that asks for 0."""
     if gpus != 0:
         return device
     if device.lower() not in ("auto", "cpu"):
@@ -60,35 +44,9 @@ def _present_kind() -> str:
     return "mps" if (platform.system(), platform.machine()) == ("Darwin", "arm64") else "cpu"
 
 
-def _processor_has_bf16() -> bool:
-    with suppress(OSError):
-        return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    return False
-
-
-def _default_threads() -> int:
-    stated = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, int(stated)) if stated.isdecimal() else psutil.cpu_count(logical=False) or 1
-
-
-def _hardware(kind: str, is_bf16: bool, tf32: bool, threads: int) -> Hardware:
-    return Hardware(kind, "bf16" if is_bf16 else "tf32" if tf32 and kind == "cuda" else "fp32", threads)
-
-
-def planned_hardware(settings: RunSettings, threads: int | None = None, gpus: float | None = None) -> Hardware:
-    """This machine's, unless the settings or a request to Ray say otherwise."""
-    kind = requested_device(settings.device, gpus).lower().partition(":")[0]
-    if kind not in ("cpu", "cuda", "mps"):
-        kind = _present_kind() if gpus is None else "cuda"
-    has_bf16 = kind == "cuda" or (kind == "cpu" and _processor_has_bf16())
-    is_bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_bf16)
-    return _hardware(kind, is_bf16, settings.tf32, threads or _default_threads())
-
-
-def recorded_hardware(record: Record) -> Hardware:
-    made_by = record.provenance
-    device = made_by.get("device", "cpu")  # a CUDA GPU is recorded by its name
-    kind = device if device in ("cpu", "mps") else "cuda"
-    return _hardware(
-        kind, made_by.get("precision") == "bf16", record.settings.get("tf32", False), made_by.get("threads", 1)
-    )
+def planned_device_kind(device: str, gpus: float | None) -> str:
+    """Give cpu, cuda or mps. It is this machine's, unless the setting or a request to Ray says otherwise."""
+    kind = requested_device(device, gpus).lower().partition(":")[0]
+    if kind != "auto":
+        return kind
+    return _present_kind() if gpus is None else "cuda"

@@ -29,7 +29,7 @@ class Failure:
 
 
 def check(run: Run) -> None:
-    """Raises for a mistake of the user's."""
+    """Raise UserError if the run holds a mistake of the user's."""
     try:
         if not run.is_finished():
             run.assemble()
@@ -40,7 +40,7 @@ def check(run: Run) -> None:
 
 
 def checked_runs(plans: Sequence[RunPlan], data: str | None, results: Path) -> list[Run]:
-    """Every run is checked before the first one trains."""
+    """Prepare the runs, and check every one before the first trains."""
     loaded: LoadedData = {}
     runs = [prepare(plan, data, results, loaded) for plan in plans]
     for run in runs:
@@ -49,12 +49,12 @@ def checked_runs(plans: Sequence[RunPlan], data: str | None, results: Path) -> l
 
 
 def prepared_on_cpu(plan: RunPlan, data: str | None, results: Path, loaded: LoadedData) -> Run:
-    """For a look at a run. The device is no part of its identity, and this machine may lack it."""
+    """Prepare a run only to look at it. The device is no part of its identity, and this machine may lack it."""
     return prepare(replace(plan, settings=plan.settings.model_copy(update={"device": "cpu"})), data, results, loaded)
 
 
 def finished_in(folders: Sequence[Path], plans: Sequence[RunPlan], data: str | None) -> list[Run | None]:
-    """For each plan, its finished run in one of these folders, if there is one."""
+    """Give, for each plan, its finished run in one of these folders, if there is one."""
     if not folders:
         return [None] * len(plans)
     loaded: LoadedData = {}
@@ -68,7 +68,7 @@ def sweep(
 
 
 def run_in_turn(runs: Sequence[tuple[Titled, Callable[[bool], Path]]]) -> list[Failure]:
-    """Each run comes with the function that makes it, which is told whether to wait for the run's lock.
+    """Make the runs in turn. Each comes with its function, which is told whether to wait for the run's lock.
 
     A run that fails does not stop the others.
     """
@@ -89,7 +89,7 @@ def run_in_turn(runs: Sequence[tuple[Titled, Callable[[bool], Path]]]) -> list[F
 
 
 def conclude(total: int, failures: Sequence[Failure]) -> int:
-    """Says how a sweep ended, and gives its exit code."""
+    """Say how a sweep ended, and give its exit code."""
     for failure in failures:
         say(f"FAILED {failure.plan.title}: {failure.error}")
     say(f"{total - len(failures)} of {total} runs finished.")

@@ -36,14 +36,14 @@ def packed(results: Path, folders: Iterable[Path]) -> Files:
 
 
 def unpack(files: Mapping[str, bytes], results: Path) -> None:
-    """Tensors first, then the manifests that name them, then records: an interruption leaves nothing half valid."""
+    """Write tensors, then the manifests that name them, then records, so that nothing is ever half valid."""
     for name in sorted(files, key=lambda name: (name.endswith("record.json"), name.endswith("manifest.json"))):
         (results / name).parent.mkdir(parents=True, exist_ok=True)
         write_atomic(results / name, files[name])
 
 
 def absolute_settings(plan: RunPlan) -> dict[str, Any]:
-    """A worker has another working directory."""
+    """Give the settings with absolute paths, since a worker has another working directory."""
     return {
         key: str(Path(value).expanduser().absolute()) if key == INDEX_LISTS or is_local_path(value) else value
         for key, value in plan.changed.items()
@@ -51,7 +51,7 @@ def absolute_settings(plan: RunPlan) -> dict[str, Any]:
 
 
 def named_folders() -> dict[str, str]:
-    """The driver's variables that name folders. A worker has the environment of `ray start`, and not the driver's."""
+    """Give the driver's variables that name folders, since a worker has the environment of `ray start`."""
     names = [name for name in (DATA_VARIABLE, CACHE_VARIABLE) if os.environ.get(name)]
     return {name: str(Path(os.environ[name]).expanduser().absolute()) for name in names}
 
@@ -80,7 +80,7 @@ class Outcome:
 
 
 def worker_environment(job: Job) -> dict[str, str]:
-    """The driver's folders, where this node has them. A cache that the node names itself, as on its own disk, stays."""
+    """Give the driver's folders, where this node has them. A cache that the node names itself stays."""
     values = {name: folder for name, folder in job.folders.items() if os.path.exists(folder)}
     if os.path.isabs(os.environ.get(CACHE_VARIABLE, "")):
         values.pop(CACHE_VARIABLE, None)
@@ -97,7 +97,7 @@ def _with_missing_data_named(message: str, job: Job) -> str:
 
 
 def work(job: Job) -> Outcome:
-    """A failure comes back as a value, so that Ray retries only lost workers."""
+    """Do a job on a worker. A failure comes back as a value, so that Ray retries only lost workers."""
     torch.set_num_threads(job.threads)
     with environment_with(worker_environment(job)), tempfile.TemporaryDirectory(prefix="ffscil-job-") as scratch:
         results = Path(scratch) / "results"

@@ -17,7 +17,7 @@ class Trial:
 
 
 def best_trial(trials: list[Trial]) -> Trial:
-    """The earliest of those with the highest score."""
+    """Give the earliest of the trials with the highest score."""
     return max(trials, key=lambda trial: -1 if trial.score is None else trial.score)
 
 
@@ -26,7 +26,7 @@ def _like(example: float, value: float) -> float:
 
 
 def _beyond(values: list[float], best: float) -> list[float]:
-    """If the best value is at an edge, the next one out, by the ratio of the last two."""
+    """If the best value is at an edge, give the next one out, by the ratio of the last two."""
     if best not in (values[0], values[-1]):
         return []
     inner = values[1] if best == values[0] else values[-2]
@@ -34,7 +34,7 @@ def _beyond(values: list[float], best: float) -> list[float]:
 
 
 def _between(values: list[float], best: float) -> list[float]:
-    """Halfway, as a ratio, from the best value to each of its neighbours, the farther one first."""
+    """Give the values halfway, as a ratio, from the best to each of its neighbours, the farther one first."""
     place = values.index(best)
     neighbours = values[place + 1 : place + 2] + values[max(0, place - 1) : place]
     neighbours.sort(key=lambda other: min(best, other) / max(best, other))
@@ -42,7 +42,7 @@ def _between(values: list[float], best: float) -> list[float]:
 
 
 def _around(trials: list[Trial], propose: Callable[[list[float], float], list[float]]) -> Iterator[Settings]:
-    """Untried values of the numeric settings, beginning with the setting that has had the fewest."""
+    """Give untried values of the numeric settings, beginning with the setting that has had the fewest."""
     best = best_trial(trials).settings
     tried = {key: sorted({trial.settings[key] for trial in trials}) for key in best if type(best[key]) in (int, float)}
     for key, values in sorted(tried.items(), key=lambda item: len(item[1])):

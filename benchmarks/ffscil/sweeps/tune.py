@@ -6,13 +6,14 @@ from typing import Any
 
 from ffscil.errors import RunFailed, UserError, unknown
 from ffscil.io.console import say
-from ffscil.io.files import require_writable, write_atomic
+from ffscil.io.files import require_writable
 from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import OPERATIONAL, SHOT_RULE, RunPlan, describe, plan_run, with_dotted_keys
 from ffscil.protocol.metrics import STRICT, average
 from ffscil.protocol.sizes import split_sizes
 from ffscil.registry import MethodInfo, find_method, find_profile
-from ffscil.runs.record import read_record
+from ffscil.runs.record import Record, read_record
+from ffscil.runs.reference import Weights
 from ffscil.runs.runner import LoadedData, Run, prepare
 from ffscil.settings import flatten, validated
 from ffscil.sweeps.search import TRIALS, Trial, best_trial, search
@@ -23,7 +24,7 @@ ON_THE_STREAM = {"tuning.enabled": True, "evaluation.released": False}
 
 
 def _trial_settings(plain: Run) -> dict[str, Any]:
-    """The profile's [tuning] table, less its stream where the data has too few base classes for that."""
+    """Give the profile's [tuning] table, less its stream where the data has too few base classes for that."""
     settings = flatten(find_profile(plain.plan.profile).tuning)
     base_classes = split_sizes(plain.dataset, plain.plan.settings.split)[0]
     if settings.get("tuning.base_classes", 0) < base_classes:
@@ -53,7 +54,7 @@ def _check_grid(info: MethodInfo) -> None:
 
 
 def _open_grid(plan: RunPlan, fixed: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The method's grid, less the settings that the command fixes and those that cannot act in any trial."""
+    """Give the method's grid, less the settings that the command fixes and those that cannot act in any trial."""
     info = plan.method
     grid = {key: list(values) for key, values in info.grid.items() if key not in fixed}
 
@@ -84,6 +85,15 @@ def _few_shot_grid(plan: RunPlan, grid: Mapping[str, list[Any]], start: Mapping[
         others = [2 * first] if type(first) in (int, float) and first else values
         few_shot[key] = list(dict.fromkeys([first, *others]))
     return few_shot
+
+
+def _require_comparable(first: Record, later: Record, folder: Path) -> None:
+    """A search takes up the finished trials of an earlier one, which may have had other weights under the same name."""
+    if not Weights.of(first).are_those_of(later) or first.provenance["precision"] != later.provenance["precision"]:
+        raise UserError(
+            f"The trials {first.run} and {later.run} differ in their backbone's weights or in their precision, so "
+            f"their scores cannot be compared. Delete {folder}, and tune again."
+        )
 
 
 def _choice(plain: Run, fixed: Mapping[str, Any], trials: list[Trial]) -> Tuned:
@@ -152,18 +162,19 @@ def tune(
         require_writable(results, "--results")
         require_place_for(out)
 
+    records: list[Record] = []
+
     def score(candidate: dict[str, Any]) -> float | None:
         settings = _trial_settings(plain) | with_dotted_keys(overrides) | ON_THE_STREAM | flatten({"method": candidate})
         run = prepare(plan_run(info, profile, dataset, settings), data, results / TUNING_DIR, loaded)
-        diverged = run.directory / "diverged.txt"
         say(f"Trial: {describe(candidate)}")
-        if not diverged.exists():
-            try:
-                return average(read_record(run.execute()).row(STRICT))
-            except RunFailed as error:
-                write_atomic(diverged, f"{error}\n")
-        say(diverged.read_text().strip())
-        return None
+        try:
+            records.append(read_record(run.execute()))
+        except RunFailed as error:
+            say(str(error))
+            return None
+        _require_comparable(records[0], records[-1], run.results)
+        return average(records[-1].row(STRICT))
 
     trials = search(grid, score, limit, is_valid)
     if best_trial(trials).score is None:

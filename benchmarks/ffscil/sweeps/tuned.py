@@ -55,7 +55,7 @@ class Tuned(Section):
         write_atomic(path, self.model_dump_json(indent=2) + "\n")
 
     def made_for_others(self, plan: RunPlan) -> list[str]:
-        """Each way in which the trials were not those of this plan's method and scenario, to follow "tuned for"."""
+        """List how the trials were not those of this plan's method and scenario, in words that follow "tuned for"."""
         others = []
         if self.profile != plan.profile:
             others.append(f"another profile ({self.profile}, not {plan.profile})")
@@ -87,7 +87,7 @@ def _parsed(path: Path) -> Tuned:
 
 
 def read_tuned(path: Path) -> Tuned:
-    """With its names in their known spellings. Its method must be loaded, and have its settings."""
+    """Read a tuned file, with its names in their known spellings. Its method must be loaded, and have its settings."""
     tuned = _parsed(path)
     try:
         profile, dataset = find_profile(tuned.profile), find_dataset(tuned.dataset)
@@ -116,7 +116,7 @@ def tuned_by_method(paths: Iterable[Path]) -> dict[str, Tuned]:
 
 
 def require_place_for(path: Path) -> None:
-    """Before the first trial. An earlier choice may be replaced, but no other file."""
+    """Check that the choice can be written. An earlier choice may be replaced, but no other file."""
     require_writable(path.parent, "--out")
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give --out the name of a file, such as {path / 'tuned.json'}.")
