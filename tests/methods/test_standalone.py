@@ -355,6 +355,12 @@ class TestPriViLege:
         (folder / "vocab.txt").write_text("\n".join(words))
         return bert
 
+    def test_a_masked_language_model_is_refused_since_its_pooler_would_be_random(self, lab, cli, tmp_path):
+        self.saved_bert(tmp_path / "bert", "BertForMaskedLM")
+        code, _, error = cli(*lab.command("privilege", tmp_path / "results", text_encoder=str(tmp_path / "bert")))
+        assert code == 2 and "no trained pooler" in error and "method.text_encoder" in error
+        assert not list(tmp_path.rglob("record.json"))
+
     def test_label_embeddings_are_pooled_outputs_and_a_substitute_is_named(self, lab, tmp_path):
         bert = self.saved_bert(tmp_path, "BertModel")
         wanted = bert(torch.tensor([[2, 5, 6, 7, 11, 3]])).pooler_output
