@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import toy
+from ffscil import devices
 from ffscil.io.files import hash_json
 from ffscil.registry import find_profile
 from ffscil.studies import sources
@@ -79,10 +80,11 @@ def test_an_edit_that_keeps_a_coop_files_size_makes_other_runs(tmp_path):
     assert before.fingerprint == after.fingerprint and before.extras != after.extras
 
 
-def test_image_features_are_keyed_by_the_profiles_backbone_and_its_weights(tmp_path, monkeypatch):
+def test_image_features_are_keyed_by_the_profiles_backbone_its_weights_and_the_precision(tmp_path, monkeypatch):
     toy.write_folders(tmp_path)
 
-    def weights_hash(size, seed):
+    def weights_hash(size, seed, is_bf16=False):
+        monkeypatch.setattr(devices, "has_bf16", lambda _: is_bf16)
         torch.manual_seed(seed)
         # The same name and settings, as when the file under a hub name changes.
         vit = SimpleNamespace(checkpoint_hash=digest({"w": torch.randn(2)}), normalisation={})
@@ -92,4 +94,4 @@ def test_image_features_are_keyed_by_the_profiles_backbone_and_its_weights(tmp_p
         return ImageFeatures(setup_for("folder", tmp_path)).source(list).inputs_hash
 
     assert weights_hash(112, 0) == weights_hash(112, 0)
-    assert len({weights_hash(112, 0), weights_hash(112, 1), weights_hash(224, 0)}) == 3
+    assert len({weights_hash(112, 0), weights_hash(112, 1), weights_hash(224, 0), weights_hash(112, 0, True)}) == 4

@@ -74,7 +74,7 @@ class ImageFeatures:
         for remark in self.dataset.remarks:
             say(remark)
         self._backbone = BackboneSettings(**find_profile(setup.profile).settings["backbone"])
-        self._compute = choose_compute(setup.device, "fp32")
+        self._compute = choose_compute(setup.device, "auto")
         self._label = (
             f"{find_dataset(setup.dataset).label} features ({self._backbone.name} at {self._backbone.size} px)"
         )
@@ -90,7 +90,8 @@ class ImageFeatures:
         def hash_weights() -> str:
             # The profile chooses the backbone, so the study's own settings do not name it.
             backbone, vit = self._backbone.model_dump(exclude_defaults=True), self._vit()
-            return hash_json([backbone, vit.checkpoint_hash, str(vit.normalisation)])
+            weights = hash_json([backbone, vit.checkpoint_hash, vit.normalisation])
+            return f"{weights}-{str(self._compute.dtype).removeprefix('torch.')}"  # the device chooses the precision
 
         return Source(self._label, self.dataset.fingerprint(), content, [*notes, *self.dataset.notes], hash_weights)
 

@@ -156,9 +156,9 @@ class Study(ABC):
         return [finished_copy(run, reversed(folders)) or run for run in runs]
 
     def _source_at(self, setup: Setup, reading: DataSettings, data: str | None) -> Source:
-        """Open the data on the CPU, since a dry run or a report may lack the device."""
-        on_cpu = replace(setup, data=data, reading=reading, device="cpu")
-        return self.source(on_cpu, validated(self.Settings, setup.settings))
+        """Open the data on a device that is here, since a dry run or a report may lack the one that is named."""
+        here = replace(setup, data=data, reading=reading, device="cpu" if setup.device.lower() == "cpu" else "auto")
+        return self.source(here, validated(self.Settings, setup.settings))
 
     def _present_source(self, setup: Setup) -> Source:
         return read_if_present(partial(self._source_at, setup, setup.reading), setup.data)
@@ -217,7 +217,7 @@ class Study(ABC):
             with suppress(UserError, WeightsAbsent), cached_weights_only():
                 if (here := self._present_source(setup).inputs_hash) in known:
                     wanted = here
-            warnings.append(f"Runs on other weights or image files are left out. These have the hash {wanted[:8]}.")
+            warnings.append(f"Runs with other weights, precision or image files than {wanted[:8]} are left out.")
         kept = {
             _case_key(record.seed, record.settings): record
             for inputs_hash in ("", wanted)
