@@ -191,7 +191,7 @@ def hoarder(lab, tmp_path):
             registry.load_plugins([path])
 
         edit()
-        return lab.prepare("hoarder", tmp_path, **{"federation.base_rounds": 1}).execute(), edit
+        return execute_and_calibrate(lab.prepare("hoarder", tmp_path, **{"federation.base_rounds": 1})), edit
 
     return trained
 
@@ -224,8 +224,9 @@ def test_a_plugins_other_state_is_named_and_an_edit_that_changes_its_answers_is_
     edit("# a remark\n")
     assert np.array_equal(ffscil.load_model(out).scores(PIXELS), ffscil.load_model(run).scores(PIXELS))
     edit("\n    def predict(self, *given):\n        return -super().predict(*given)\n")
-    with pytest.raises(ffscil.UserError, match="now gives other scores"):
-        ffscil.load_model(out)
+    for folder in (run, out):
+        with pytest.raises(ffscil.UserError, match="now gives other scores"):
+            ffscil.load_model(folder)
 
 
 def test_only_real_sites_noise_gives_a_pack_its_guarantee(lab, cli, tmp_path):

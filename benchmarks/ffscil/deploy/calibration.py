@@ -151,17 +151,25 @@ class Calibration(Part):
 
 
 class StoredCalibration(Part):
+    """The content of a run's calibration.json."""
+
     format_version: int
     calibration: Calibration
+    probe_scores: list[list[float]] = Field(default=[])  # as in a model's description
 
 
 def read_calibration(run_dir: Path) -> Calibration | None:
     """Read a run's calibration, or give None where it stored none."""
+    stored = read_stored_calibration(run_dir)
+    return stored.calibration if stored else None
+
+
+def read_stored_calibration(run_dir: Path) -> StoredCalibration | None:
     path = run_dir / CALIBRATION_FILE
     if not path.is_file():
         return None
     cure = "Delete that file and repeat the run's command, which calibrates again without training."
-    return read_stored(path, StoredCalibration, FORMAT_VERSION, cure).calibration
+    return read_stored(path, StoredCalibration, FORMAT_VERSION, cure)
 
 
 def is_private(settings: Mapping[str, Any]) -> bool:

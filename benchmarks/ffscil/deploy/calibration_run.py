@@ -28,10 +28,11 @@ from ffscil.deploy.calibration_fitting import (
     places_in_class,
 )
 from ffscil.deploy.confidence import calibration_error, probabilities
+from ffscil.deploy.inputs import probe_pictures
 from ffscil.devices import Compute
 from ffscil.errors import UserError
 from ffscil.federation.checkpoint import Checkpoint
-from ffscil.images.dataset import Dataset, ImageSource
+from ffscil.images.dataset import ArrayImages, Dataset, ImageSource
 from ffscil.io.console import say
 from ffscil.io.files import write_atomic
 from ffscil.method import LocalData, Method
@@ -61,9 +62,7 @@ def add_calibration(run: Run) -> None:
             method, partition = run.assemble()
             if method.backbone.weights_hash != read_record(run.directory).weights_hash:
                 raise UserError("The backbone's weights differ from those of the run.")
-            _store_calibration(
-                run.directory, plan.title, method, checkpoint.state(), partition, run.dataset, run.compute
-            )
+            _store_calibration(run, RunCalibrator(method, checkpoint.state(), partition, run.dataset, run.compute))
     except UserError as error:
         say(f"Warning: {plan.title} has no calibration for `predict --top` and `--unknown`: {error}")
 
@@ -75,17 +74,17 @@ def execute_and_calibrate(run: Run, wait: bool = True, observe: Callable[[Histor
     return directory
 
 
-def _store_calibration(
-    run_dir: Path, title: str, method: Method, state: Tensors, partition: Partition, dataset: Dataset, compute: Compute
-) -> None:
+def _store_calibration(run: Run, calibrator: "RunCalibrator") -> None:
     """Store the calibration, or warn: the run's results do not need one, and a later command tries again."""
+    title = run.plan.title
     try:
-        calibration = RunCalibrator(method, state, partition, dataset, compute).calibration()
+        calibration = calibrator.calibration()
         if calibration is None:
             say(f"{title}: no calibration for `predict --unknown`, since no class has two different training images")
             return
-        stored = StoredCalibration(format_version=FORMAT_VERSION, calibration=calibration)
-        write_atomic(run_dir / CALIBRATION_FILE, stored.model_dump_json() + "\n")
+        probe_scores = calibrator.probe_scores() if run.plan.method.source_hash else []
+        stored = StoredCalibration(format_version=FORMAT_VERSION, calibration=calibration, probe_scores=probe_scores)
+        write_atomic(run.directory / CALIBRATION_FILE, stored.model_dump_json() + "\n")
     except Exception as error:  # such as a full disk, or a fault in a plug-in's optional step
         say(f"Warning: {title} has no calibration for `predict --top` and `--unknown`: {error}")
         return
@@ -103,8 +102,7 @@ class RunCalibrator:
     compute: Compute
 
     def calibration(self) -> Calibration | None:
-        used = self._used_rows()
-        scorer = Scorer(self.method, self.compute, [label for label, rows in enumerate(used) if not len(rows)])
+        used, scorer = self._used_rows(), self._scorer()
         most = int(np.clip(TRAINING_BUDGET // len(used), LEAST_IMAGES, MOST_IMAGES))
         unused = [self._unused_rows(label, rows, most) if len(rows) else rows for label, rows in enumerate(used)]
         # The images beyond the first `most` of a class only give scores.
@@ -134,6 +132,17 @@ class RunCalibrator:
         trained_on = 0 if self.method.defines("without_images") else len(scores.labels) - len(new.labels)
         evaluation = self._evaluation(scorer, calibration, features, scores)
         return calibration.model_copy(update={"trained_on": trained_on, "evaluation": evaluation})
+
+    def probe_scores(self) -> list[list[float]]:
+        """Score the made-up pictures by which an edit of a plug-in's answers is noticed."""
+        pixels = probe_pictures(self.method.shape.image_side)
+        scores = self._scorer().scores(self.state, self._data(ArrayImages(pixels), [np.arange(len(pixels))]))
+        return np.nan_to_num(scores.values, neginf=0).tolist()
+
+    def _scorer(self) -> Scorer:
+        return Scorer(
+            self.method, self.compute, [label for label, rows in enumerate(self._used_rows()) if not len(rows)]
+        )
 
     def _used_rows(self) -> list[np.ndarray]:
         """List, by class, the training images that some drawn client held, in the scenario's shuffled order."""

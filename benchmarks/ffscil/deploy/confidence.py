@@ -60,7 +60,7 @@ def near_copy_groups(features: np.ndarray, labels: np.ndarray, usual: float) -> 
     groups = np.arange(len(labels))
     for label in np.unique(labels):
         firsts: list[int] = []
-        for position in np.flatnonzero(labels == label):
+        for position in np.flatnonzero(labels == label).tolist():
             distances = ((features[firsts] - features[position]) ** 2).sum(1) / 2  # 1 - cosine, and 0 for a copy
             if firsts and distances.min() <= NEAR_COPY * max(usual, 0):
                 groups[position] = firsts[distances.argmin()]

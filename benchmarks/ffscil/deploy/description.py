@@ -50,7 +50,7 @@ class Description(Part):
     pixel_range: PixelRange | None  # None: each type's default
     origin: Origin
     lessons: list[Lesson] = []
-    # A packed plug-in's scores for made-up pictures, which show whether an edit of its code has changed its answers.
+    # A plug-in's scores for made-up pictures, which show whether an edit of its code has changed its answers.
     probe_scores: list[list[float]] = []
 
     @model_validator(mode="after")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ffscil.backbones.loading import read_backbone
 from ffscil.backbones.sources import PRETRAINED, RANDOM
-from ffscil.deploy.calibration import CALIBRATION_FILE, Calibration, is_private, read_calibration
+from ffscil.deploy.calibration import CALIBRATION_FILE, StoredCalibration, is_private, read_stored_calibration
 from ffscil.deploy.description import Description, Origin, method_of
 from ffscil.deploy.model import Model
 from ffscil.devices import choose_compute, processor_name
@@ -39,6 +39,7 @@ def read_run(run_dir: Path, device: str) -> Model:
     checkpoint = Checkpoint(run_dir / CHECKPOINT_DIR, compute.device)
     if checkpoint.manifest.task != len(record.shape.tasks):
         raise UserError(f"{run_dir} has a record but no final checkpoint. Repeat the run in another --results folder.")
+    stored = _stored_calibration(record, run_dir)
     description = Description(
         method=record.method,
         method_version=record.method_version,
@@ -49,9 +50,12 @@ def read_run(run_dir: Path, device: str) -> Model:
         never_held=record.never_held,
         pixel_range=_trained_range(record, run_dir),
         origin=_origin(record, run_dir),
+        probe_scores=stored.probe_scores if stored else [],
     )
     backbone = read_backbone(kind, settings.backbone, record.shape.image_side)
-    model = Model(description, checkpoint.state(), backbone, compute, _calibration(record, run_dir), local_paths)
+    model = Model(
+        description, checkpoint.state(), backbone, compute, stored.calibration if stored else None, local_paths
+    )
     _check_weights(model, record)
     return model
 
@@ -78,18 +82,18 @@ def _check_weights(model: Model, record: Record) -> None:
     raise UserError(f"The weights of {record.backbone} differ from those of this run. Restore them, or train again.")
 
 
-def _calibration(record: Record, run_dir: Path) -> Calibration | None:
+def _stored_calibration(record: Record, run_dir: Path) -> StoredCalibration | None:
     """Read the calibration, or warn if it is damaged, since plain prediction does not need it."""
     try:
-        calibration = read_calibration(run_dir)
-        if calibration and calibration.class_count != record.shape.class_count:
+        stored = read_stored_calibration(run_dir)
+        if stored and stored.calibration.class_count != record.shape.class_count:
             raise UserError(
                 f"{run_dir / CALIBRATION_FILE} is of other classes. Delete it and repeat the run's command."
             )
     except UserError as error:
         say(f"Warning: going on without the calibration. {error}")
         return None
-    return calibration
+    return stored
 
 
 def _trained_range(record: Record, run_dir: Path) -> PixelRange | None:

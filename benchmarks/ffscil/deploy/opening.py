@@ -46,9 +46,9 @@ def load_model(path: str | Path, *, device: str = "auto", plugins: Iterable[str 
         model = read_run(folder, device)
     name, trained_with = model.description.method, model.description.plugin_source
     if trained_with and trained_with != find_method(name).info.source_hash:
-        from ffscil.deploy.release import require_packed_answers
+        from ffscil.deploy.release import require_stored_answers
 
-        require_packed_answers(model)
+        require_stored_answers(model)
         say(
             f"Warning: the plug-in '{name}' has been edited since this run. These answers come from its "
             "present code and the run's old state. Restore the plug-in, or train again."

@@ -94,12 +94,12 @@ def _truthful_origin(model: Model) -> Origin:
     return origin.model_copy(update={"notes": [note for note in origin.notes if "privacy" not in note]})
 
 
-def require_packed_answers(model: Model) -> None:
-    """Refuse a packed plug-in whose present code gives other scores than the code with which it was packed."""
-    packed = np.array(model.description.probe_scores)
-    if len(packed) and not _are_alike(_probe_scores(model), packed):
+def require_stored_answers(model: Model) -> None:
+    """Refuse a plug-in whose present code gives other scores than those that its model has stored, if any."""
+    stored = np.array(model.description.probe_scores)
+    if len(stored) and not _are_alike(_probe_scores(model), stored):
         raise UserError(
-            f"The plug-in '{model.description.method}' has been edited since this model was packed, and now gives "
+            f"The plug-in '{model.description.method}' has been edited since this model was made, and now gives "
             "other scores. Restore the plug-in, or train again."
         )
 
