@@ -35,7 +35,7 @@ def _is_official(folder: Path) -> bool:
 
 
 def _readable_folder(request: DataRequest) -> Path | None:
-    """The official layout, or else train/CLASS and test/CLASS."""
+    """Find the official layout, or else train/CLASS and test/CLASS."""
     folders = list(candidates(request, "cub", "caltechucsd"))
     official = [folder for folder in folders if _is_official(folder)]
     own = [folder for folder in folders if not request.is_default or is_named_after(folder, NAMES)]
@@ -75,7 +75,7 @@ def _table(path: Path) -> dict[str, str]:
 
 
 def read_metadata(folder: Path) -> tuple[list[ImageFile], list[str]]:
-    """The listed images, and the classes in order."""
+    """Read the listed images, and the classes in order, from the official text files."""
     classes, paths, labels, is_train = (
         _table(folder / f"{name}.txt") for name in ("classes", "images", "image_class_labels", "train_test_split")
     )
@@ -94,7 +94,7 @@ def read_metadata(folder: Path) -> tuple[list[ImageFile], list[str]]:
 
 
 def _read_class_folders(folder: Path, encoding: str) -> tuple[list[ImageFile], list[str], list[str]]:
-    """The images, the classes in order, and what was skipped. A folder's number, as in 001.Name, gives its place."""
+    """List the images, the classes in the order of their folders' numbers, as in 001.Name, and what was skipped."""
     files, skipped = read_folder(folder, encoding, is_benchmark=True)
     folders = sorted_classes(files)
     numbered = {name: found for name in folders if (found := re.fullmatch(r"(\d+)(?:[._ -](.+))?", name))}

@@ -17,6 +17,8 @@ from ffscil.io.locks import file_lock
 
 @dataclass(frozen=True)
 class Archive:
+    """A benchmark's official archive."""
+
     name: str
     url: str
     md5: str  # the checksum that the makers publish
@@ -28,7 +30,7 @@ class Archive:
             )
 
     def download(self, folder: Path) -> Path:
-        """The file appears under its name only when it is whole and its checksum is right."""
+        """Download the archive. It appears under its name only when it is whole and its checksum is right."""
         if not may_download.get():
             raise DataAbsent(f"A sweep would download {self.name}.")
         require_writable(folder, "--data")

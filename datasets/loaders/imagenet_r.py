@@ -54,7 +54,7 @@ def _ids_of(folder: Path) -> set[str]:
 
 
 def is_imagenet_r(folder: Path) -> bool:
-    """For the loaders that look into every folder whose name begins with imagenet."""
+    """Recognise ImageNet-R, for the loaders that look into every folder whose name begins with imagenet."""
     return is_named_after(folder, NAMES) and _ids_of(folder) <= set(WORDNET_IDS)
 
 
@@ -74,7 +74,7 @@ def _require_own_classes(root: Path, classes: Iterable[str]) -> None:
 
 
 def _read_images(root: Path, encoding: str) -> tuple[list[ImageFile], list[str]]:
-    """The images, and what was skipped, apart from the files that belong to a copy."""
+    """List the images, and what was skipped, apart from the files that belong to a copy."""
     _require_own_classes(root, _ids_of(root))  # said before a whole ImageNet is walked
     files, skipped = read_folder(root, encoding, is_benchmark=True)
     files = [replace(file, label=file.label.lower()) for file in files]

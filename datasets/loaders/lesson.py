@@ -17,7 +17,7 @@ NAME_IT = "If all the images are of one class, name it with --name."
 
 
 def read_lesson(source: Path, name: str | None, encoding: str) -> tuple[dict[str, list[str]], list[str]]:
-    """Each class's image files, with the classes in the order that a run gives them; and what was skipped."""
+    """List each class's image files, with the classes in the order that a run gives them, and what was skipped."""
     if not (source.is_file() or source.is_dir()):
         raise UserError(f"{source} is not a file or a folder. Give a folder of images, or a manifest.")
     folder_name = source.absolute().name if source.name not in ("", "..") else source.resolve().name

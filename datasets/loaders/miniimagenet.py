@@ -50,7 +50,7 @@ OWN_DRAW_NOTE = "The images are a fixed draw from ImageNet, and not the communit
 
 
 def _split_files(folder: Path) -> list[tuple[str, str, str]]:
-    """(file name, WordNet id, split) from train.csv and test.csv."""
+    """Read each image's file name, WordNet id and split from train.csv and test.csv."""
     tables = {entry.name.lower(): Path(entry) for entry in visible(folder)}
     if not {"train.csv", "test.csv"} <= tables.keys():
         raise UserError(f"{folder} needs both train.csv and test.csv of the FSCIL split. Restore them.")
@@ -68,7 +68,7 @@ def _from_community_layout(images: Path, split: Path) -> list[ImageFile]:
 
 
 def _from_imagenet(folder: Path, request: DataRequest) -> tuple[list[ImageFile], dict[str, str]]:
-    """The images, and for each of the community's names the ImageNet file that it stands for."""
+    """Choose the images, and map each of the community's names to the ImageNet file that it stands for."""
     by_class = {
         label: sorted(
             (entry.path for entry in visible(folder / label) if entry.name.lower().endswith(SUFFIXES)),
@@ -99,7 +99,7 @@ def _class_names(labels: list[str]) -> list[str]:
 
 
 def _find(request: DataRequest) -> tuple[list[ImageFile], list[str], dict[str, str] | None]:
-    """The images, what was skipped, and the original names if they come from a whole ImageNet."""
+    """List the images, what was skipped, and the original names if they come from a whole ImageNet."""
     given, encoding = request.folder, request.settings.encoding
     where = DataRequest(unpacked(given, encoding)) if is_archive(given) else request
     for folder in candidates(where, "miniimagenet", "imagenet", "ilsvrc"):

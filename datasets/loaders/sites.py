@@ -26,7 +26,7 @@ NO_SECOND_CLASS = ""
 
 
 def ordered_classes(names: Iterable[str]) -> list[str]:
-    """The classes of all sites together, in the order of their names."""
+    """List the classes of all sites together, in the order of their names."""
     classes = sorted_classes([ImageFile("", name) for name in set(names) - {NO_SECOND_CLASS}])
     if len(classes) < 2:
         raise UserError(f"The sites have {len(classes)} classes between them, and a run needs at least 2.")
@@ -43,7 +43,7 @@ def _by_site(files: list[ImageFile], source: Path) -> dict[str, list[ImageFile]]
 
 
 def read_site(source: Path, name: str, settings: DataSettings, needs_split: bool = False) -> Dataset:
-    """One site's images. Of a manifest that names several clients, it takes the rows of `name`."""
+    """Read one site's images. Of a manifest that names several clients, it takes the rows of `name`."""
     files, skipped = read_own_data(source, settings.encoding)
     if len({file.site for file in files if file.site}) > 1:
         by_site = _by_site(files, source)

@@ -60,7 +60,7 @@ def _class_by_folder(image: Found) -> str | None:
 
 
 def _read_annotations(folders: list[Path], encoding: str) -> dict[str, str]:
-    """The class of each validation image. A line holds a file's name, its class, and a box that is not used."""
+    """Read each validation image's class. A line holds a file's name, its class, and a box that is not used."""
     labels: dict[str, str] = {}
     for path in [Path(entry) for folder in folders for entry in visible(folder) if entry.name.lower() == ANNOTATIONS]:
         for line in read_text(path, encoding, "data.encoding").splitlines():
@@ -83,7 +83,7 @@ def _validation_images(root: Path) -> list[Found]:
 
 
 def _test_files(root: Path, classes: set[str], encoding: str) -> tuple[list[ImageFile], list[str]]:
-    """The validation images of these classes, and what was skipped."""
+    """List the validation images of these classes, and what was skipped."""
     annotated = _read_annotations([root, *_split_folders(root, VALIDATION)], encoding)
     files: dict[tuple[str, str], ImageFile] = {}
     skipped = []
@@ -110,7 +110,7 @@ def _test_files(root: Path, classes: set[str], encoding: str) -> tuple[list[Imag
 
 
 def _training_files(root: Path) -> tuple[list[ImageFile], list[str]]:
-    """The training images, and what was skipped."""
+    """List the training images, and what was skipped."""
     files: dict[tuple[str, str], ImageFile] = {}
     skipped = []
     for image in _images_in(_split_folders(root, TRAIN)):

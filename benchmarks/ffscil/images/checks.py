@@ -18,13 +18,15 @@ ENOUGH_OF_DEFAULT = 0.5  # images that fill this much of their type's default ra
 
 
 class Finding(NamedTuple):
+    """Something about the images that may make a result mislead."""
+
     note: str  # for the tables, so it holds no path
     advice: str = ""
     examples: Sequence[str] = ()
 
 
 def measured_range(summaries: Sequence[Summary], train_labels: np.ndarray) -> PixelRange | None:
-    """From the deep training images alone, or None if there are none."""
+    """Measure the range of the deep training images, or give None if there are none."""
     by_class, tops = defaultdict(list), set()
     for one, label in zip(summaries, train_labels.tolist(), strict=True):
         if label != UNUSED and one.is_deep and one.low <= one.high:  # not so where all its values are NaN
@@ -92,7 +94,7 @@ def copy_findings(
 
 
 def with_scale_and_warnings(dataset: Dataset, images: FileImages, summaries: list[Summary], setting: str) -> Dataset:
-    """Also gives `images` their range, where it is not the default one."""
+    """Add the survey's findings to a data set, and give `images` their range where it is not the default one."""
     is_test = dataset.test.labels != UNUSED
     labels = np.where(is_test, dataset.test.labels, dataset.train.labels)
     pixel_range = parse_range(setting) or measured_range(summaries, dataset.train.labels)

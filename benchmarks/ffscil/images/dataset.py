@@ -32,20 +32,24 @@ class DataAbsent(UserError):
 
 
 class ImageSource(Protocol):
+    """Images that are addressed by their row, wherever they are kept."""
+
     def read(self, rows: np.ndarray) -> np.ndarray:
-        """Square RGB images as uint8, shaped (image, height, width, channel)."""
+        """Give square RGB images as uint8, shaped (image, height, width, channel)."""
 
     def unreadable(self, rows: np.ndarray) -> dict[int, str]:
-        """Those of these rows that cannot be read, each with its file and the cause."""
+        """Find those of these rows that cannot be read, each with its file and the cause."""
 
     def name(self, row: int) -> str: ...
 
     def fingerprint(self) -> str:
-        """A hash of the content, the same on every machine."""
+        """Hash the content, in the same way on every machine."""
 
 
 @dataclass(frozen=True)
 class ArrayImages:
+    """Images that are all in memory."""
+
     pixels: np.ndarray
 
     def read(self, rows: np.ndarray) -> np.ndarray:
@@ -71,13 +75,15 @@ class JoinedSources:
 
 @dataclass(frozen=True)
 class LabelledImages:
+    """One split of a data set: a source of images, and the class of each of its rows."""
+
     images: ImageSource
     labels: np.ndarray  # UNUSED for rows that are not in this split
 
 
 @dataclass(frozen=True)
 class NamedSites:
-    """For scoring by site. It changes no training, so it is no part of the fingerprint."""
+    """Each image's site, for scoring by site. It changes no training, so it is no part of the fingerprint."""
 
     names: list[str]  # the clients in order, then the sites that have only test images
     of_row: np.ndarray  # each training and test image's place in `names`, or UNUSED
@@ -85,6 +91,8 @@ class NamedSites:
 
 @dataclass(frozen=True)
 class Dataset:
+    """What a loader gives: the classes, the two splits, and what the user should know about them."""
+
     class_names: list[str]
     train: LabelledImages
     test: LabelledImages
@@ -111,12 +119,14 @@ class Dataset:
 
 @dataclass(frozen=True)
 class DataRequest:
+    """What a loader is asked for: where to look, and how to read what it finds."""
+
     folder: Path  # the data set's folder or its parent
     settings: DataSettings = field(default_factory=DataSettings)
     is_default: bool = False  # a folder that the user names must exist, since a misspelt one would start a download
 
     def not_there(self, message: str) -> UserError:
-        """The error for a data set that is missing and cannot be downloaded."""
+        """Make the error for a data set that is missing and cannot be downloaded."""
         return DataAbsent(message) if self.is_default else UserError(message)
 
 

@@ -18,6 +18,8 @@ PROVENANCE_KEY = "pixel_range"
 
 
 class PixelRange(NamedTuple):
+    """The values of a deep image that become black and white."""
+
     low: float
     high: float
 
@@ -30,7 +32,7 @@ class PixelRange(NamedTuple):
 
 
 def parse_range(text: str) -> PixelRange | None:
-    """The setting data.pixel_range. None stands for auto."""
+    """Parse the setting data.pixel_range. None stands for auto."""
     if text.strip().lower() == "auto":
         return None
     try:
@@ -46,19 +48,19 @@ def parse_range(text: str) -> PixelRange | None:
 
 
 def default_range(dtype: np.dtype) -> PixelRange:
-    """What a type's values are taken to span where no range is given."""
+    """Give the range that a type's values are taken to span where none is set."""
     return PixelRange(0, 255 if dtype.kind == "f" or dtype.itemsize == 1 else 65535)
 
 
 def _widened(core: PixelRange, values: np.ndarray) -> PixelRange:
-    """From the least to the greatest value, without those that lie further from the core than it is wide."""
+    """Span all the values, apart from those that lie further from the core than it is wide."""
     if core.width > 0:
         values = values[(values >= core.low - core.width) & (values <= core.high + core.width)]
     return PixelRange(float(values.min()), float(values.max()))
 
 
 def image_range(image: DeepImage) -> PixelRange | None:
-    """One image's values, without stuck pixels and marks for missing data. None if none is a finite number."""
+    """Measure an image's range without stuck pixels and marks for missing data, or give None if no value is finite."""
     rows, columns = (max(1, side // SAMPLED_SIDE) for side in image.values.shape[:2])
     # Distinct values, so that a mark such as -9999 counts once however much of the image it covers.
     values = np.unique(image.values[::rows, ::columns]).astype(float)
@@ -70,7 +72,7 @@ def image_range(image: DeepImage) -> PixelRange | None:
 
 
 def common_range(by_class: Iterable[Sequence[PixelRange]]) -> PixelRange:
-    """The range of all these images but stray ones. Each class has its say, since a whole class may be brighter."""
+    """Span all these images but stray ones. Each class has its say, since a whole class may be brighter."""
     classes = list(by_class)
     lows, highs = [], []
     for ranges in [ranges for ranges in classes if len(ranges) > 1] or classes:
@@ -82,7 +84,7 @@ def common_range(by_class: Iterable[Sequence[PixelRange]]) -> PixelRange:
 
 
 def scaled(image: DeepImage, pixel_range: PixelRange) -> Image.Image:
-    """In 8-bit RGB. Values outside the range are clipped, NaN becomes black, and transparency white."""
+    """Scale a deep image to 8-bit RGB. Values outside the range are clipped, NaN is black, and transparency white."""
     channels = []
     for channel in np.moveaxis(image.values, 2, 0):
         shade = channel.astype(float).clip(*pixel_range)
@@ -97,11 +99,11 @@ def scaled(image: DeepImage, pixel_range: PixelRange) -> Image.Image:
 
 
 class UnreadableImage(UserError):
-    pass
+    """An image file that cannot be decoded. The cause is chained to it."""
 
 
 def decode(path: str | Path, side: int, pixel_range: PixelRange | None = None) -> np.ndarray:
-    """The centre square of an upright image, resized to `side`. `pixel_range` scales deep and float images."""
+    """Read an image's upright centre square, resized to `side`. `pixel_range` scales deep and float images."""
     try:
         with without_warnings():
             image = _in_bytes(path, pixel_range)

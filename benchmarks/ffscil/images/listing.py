@@ -32,12 +32,16 @@ VISIT_LIMIT = 100  # links that lead to one folder can multiply without ever mak
 
 
 class Found(NamedTuple):
+    """A file that a walk came upon."""
+
     folders: tuple[str, ...]  # those that lead to it
     path: str
 
 
 @dataclass
 class Listing:
+    """All that lies under a folder."""
+
     images: list[Found] = field(default_factory=list)
     others: list[Found] = field(default_factory=list)
     empty_folders: list[str] = field(default_factory=list)
@@ -48,7 +52,7 @@ class Listing:
 
 
 def visible(folder: str | Path) -> list[os.DirEntry[str]]:
-    """A folder's entries in order, without hidden and system ones."""
+    """List a folder's entries in order, without hidden and system ones."""
     with os.scandir(folder) as entries:
         shown = [
             entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in SYSTEM_NAMES
@@ -57,7 +61,7 @@ def visible(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
-    """By its suffix, so that a damaged image is reported; or else by its content."""
+    """Know an image by its suffix, so that a damaged one is reported, or else by its content."""
     if entry.name.lower().endswith(SUFFIXES):
         return entry.is_file() or not os.path.exists(entry)
     if not entry.is_file():  # opening a pipe would wait for ever
@@ -111,7 +115,7 @@ def walk(root: Path) -> Listing:
 
 
 def find_images(given: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The images, in the order given and by name within a folder; and what was passed over, each with the reason."""
+    """List the images, in the order given and by name within a folder, and what was skipped, with the reasons."""
     images, skipped = [], []
     for path in map(os.path.expanduser, given):
         if os.path.isdir(path):

@@ -11,7 +11,7 @@ def say(message: str) -> None:
 
 
 def some_of(items: Sequence[str], most: int = 10, separator: str = ", ") -> str:
-    """Each item once, and few enough that a message stays readable, or a table with its notes fits on a page."""
+    """Name each item once, and so few that a message stays readable, or a table with its notes fits on a page."""
     distinct = list(dict.fromkeys(items))
     if len(distinct) > most:
         distinct[most:] = [f"and {len(distinct) - most} more"]

@@ -35,7 +35,7 @@ def has_system_locks(folder: Path) -> bool:
 
 @contextmanager
 def file_lock(path: Path, when_busy: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Waits for the lock and holds it. `when_busy` is called before any waiting, and may raise to give up."""
+    """Wait for the lock and hold it. `when_busy` is called before any waiting, and may raise to give up."""
     with ExitStack() as stack:
         try:
             lock = _acquired(path, when_busy)

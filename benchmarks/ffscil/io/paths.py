@@ -37,12 +37,12 @@ AS_SLASHES = str.maketrans({"\\": "/", "\b": "/b", "\t": "/t", "\n": "/n", "\f":
 
 
 def with_slashes(path: str) -> str:
-    """A path from Windows, on any system. One that exists as it is stays as it is."""
+    """Make a path from Windows work on any system. One that exists as it is stays as it is."""
     return path if os.path.exists(os.path.expanduser(path)) else path.translate(AS_SLASHES)
 
 
 def is_local_path(value: Any) -> bool:
-    """Whether a setting names a file or folder, and not a model of timm or the hub."""
+    """Say whether a setting names a file or folder, and not a model of timm or the hub."""
     if not isinstance(value, str):
         return False
     if Path(value).is_absolute() or value.startswith((".", "~")) or value.endswith(WEIGHTS_SUFFIXES):
@@ -56,7 +56,7 @@ def _content_hash(files: tuple[tuple[Path, int], ...]) -> str:
 
 
 def with_paths_hashed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings as records hold them: a path becomes the name and hash of the weights there."""
+    """Give settings as records hold them: a path becomes the name and hash of the weights there."""
     stored = dict(settings)
     for key, value in settings.items():
         if key == INDEX_LISTS and value:

@@ -64,6 +64,8 @@ def require_no_other_copy(request: DataRequest, title: str, names: tuple[str, ..
 
 @dataclass(frozen=True)
 class BenchmarkSource:
+    """How to find a benchmark that has one official archive."""
+
     title: str
     names: tuple[str, ...]  # how the names of its folders begin, in lower case and without punctuation
     forms: str  # the layouts that can be read, for messages
@@ -92,7 +94,7 @@ class BenchmarkSource:
         return None
 
     def _packed_copy(self, request: DataRequest) -> Path | None:
-        """The official archive, or one of that name in another format."""
+        """Find the official archive, or one of that name in another format."""
         stem = Path(self.archive.name).stem
         for folder in candidates(request, *self.names):
             if (folder / self.archive.name).is_file():

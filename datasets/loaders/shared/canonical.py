@@ -20,6 +20,8 @@ from ffscil.io.files import atomic_file
 
 @dataclass(frozen=True)
 class CanonicalIndex:
+    """A small description of a benchmark's canonical copy, which holds no image."""
+
     class_names: list[str]
     labels: np.ndarray  # by canonical row, as are the next two
     is_test: np.ndarray
@@ -31,12 +33,12 @@ class CanonicalIndex:
 
 def pixel_hashes(images: ImageSource, rows: np.ndarray) -> np.ndarray:
     if isinstance(images, FileImages):
-        return images.pixel_hashes()[rows]  # remembered, since decoding every file is slow
+        return images.pixel_hashes()[rows]  # cached, since decoding every file is slow
     return np.array([pixel_hash(images.read(np.array([row]))) for row in rows.tolist()], np.uint64)
 
 
 def shortened(hashes: np.ndarray) -> np.ndarray:
-    """The low 32 bits."""
+    """Keep the low 32 bits of each hash."""
     return hashes.astype(np.uint32)
 
 
@@ -45,7 +47,7 @@ def digest_of(hashes: np.ndarray) -> str:
 
 
 def index_of(dataset: Dataset) -> CanonicalIndex:
-    """Of a copy in class folders, whose two splits share one list of files."""
+    """Describe a copy in class folders, whose two splits share one list of files."""
     images, is_test = dataset.train.images, dataset.test.labels != UNUSED
     labels = np.where(is_test, dataset.test.labels, dataset.train.labels)
     if images is not dataset.test.images or (labels == UNUSED).any():
@@ -132,7 +134,7 @@ def _require_same_size(dataset: Dataset, index: CanonicalIndex) -> None:
 
 
 def _canonical_labels(names: list[str], own: _OwnImages, index: CanonicalIndex) -> np.ndarray:
-    """For each class of the copy. One of another name, such as a number, is known by most of its images."""
+    """Give each of the copy's classes its canonical label: by its name, or else by most of its images."""
     label_of_image = dict(zip(index.short_hashes.tolist(), index.labels.tolist(), strict=True))
     labels = []
     for label, name in enumerate(names):
@@ -167,7 +169,7 @@ def _difference(dataset: Dataset, own: _OwnImages, strays: np.ndarray, index: Ca
 
 
 def _own_rows(dataset: Dataset, index: CanonicalIndex) -> np.ndarray:
-    """For each canonical row, the copy's row that has the same pixels, class and split."""
+    """Find, for each canonical row, the copy's row that has the same pixels, class and split."""
     own = _own_images(dataset)
     free_rows = defaultdict(list)
     for row, place in enumerate(_places(index.labels, index.is_test, index.short_hashes)):
@@ -187,7 +189,7 @@ def _own_rows(dataset: Dataset, index: CanonicalIndex) -> np.ndarray:
 
 
 def in_canonical_order(dataset: Dataset, index: CanonicalIndex, title: str) -> Dataset:
-    """With the canonical copy's rows, class names and fingerprint. A copy of other images only gains a warning."""
+    """Give a copy the canonical rows, class names and fingerprint. A copy of other images only gains a warning."""
     try:
         _require_same_size(dataset, index)
         if isinstance(dataset.train.images, FileImages) and dataset.fingerprint() == index.fingerprint:

@@ -14,17 +14,17 @@ def is_wordnet_id(name: str) -> bool:
 
 
 def ids_in(folder: Path) -> set[str]:
-    """The ids that name its subfolders."""
+    """List the ids that name a folder's subfolders."""
     return {path.name.lower() for path in subfolders(folder) if is_wordnet_id(path.name)}
 
 
 def training_ids_in(folder: Path) -> set[str]:
-    """The ids that name the subfolders of its train folder."""
+    """List the ids that name the subfolders of a data set's train folder."""
     return {one for path in subfolders(folder) if plain_split(path.name) == TRAIN for one in ids_in(path)}
 
 
 def english_names() -> dict[str, str]:
-    """Each id of ImageNet-1k with the first of its synonyms."""
+    """Map each id of ImageNet-1k to the first of its synonyms."""
     from timm.data import ImageNetInfo
 
     descriptions = ImageNetInfo().label_descriptions(as_dict=True)

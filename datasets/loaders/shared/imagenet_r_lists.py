@@ -28,6 +28,8 @@ class _List(BaseModel):
 
 @dataclass(frozen=True)
 class ListedSplit:
+    """A copy's images as the lists divide them."""
+
     files: list[ImageFile]
     classes: list[str]  # in the order of the lists' numbers, in which the papers' tasks take them
     missing: list[str]
@@ -46,7 +48,7 @@ def _lists_in(folders: Iterable[Path]) -> dict[str, Path]:
 
 
 def find_lists(images: Path, request: DataRequest) -> dict[str, Path]:
-    """Each split's list: where data.index_lists says, or else beside the class folders. There may be none."""
+    """Find each split's list where data.index_lists says, or else beside the class folders. There may be none."""
     if not request.settings.index_lists:
         return _lists_in([images])
     given = Path(os.path.expanduser(request.settings.index_lists))

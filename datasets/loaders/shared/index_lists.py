@@ -28,7 +28,7 @@ def refuse_index_lists(request: DataRequest) -> None:
 
 
 def _session_files(folder: Path) -> dict[int, Path]:
-    """By number. A file such as session_2_old.txt is no list."""
+    """Find the lists, by number. A file such as session_2_old.txt is no list."""
     files: dict[int, Path] = {}
     for path in sorted(folder.glob("*")):
         found = re.fullmatch(r"session_(\d+)\.txt", path.name, re.IGNORECASE)
@@ -38,7 +38,7 @@ def _session_files(folder: Path) -> dict[int, Path]:
 
 
 def _entries(folder: Path, encoding: str) -> list[tuple[str, str]]:
-    """The name of each list with each of its entries, in the order of the sessions."""
+    """Read every entry with the name of its list, in the order of the sessions."""
     files = _session_files(folder)
     limits.require_at_most(len(files), limits.LIST_ITEMS, "index lists", folder, "Remove some.")
     entries = []

@@ -21,7 +21,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def subfolder(folder: Path, name: str) -> Path | None:
-    """In any letter case."""
+    """Find a subfolder by its name, in any letter case."""
     return next((path for path in subfolders(folder) if path.name.lower() == name), None)
 
 
@@ -37,7 +37,7 @@ def require_exists(request: DataRequest) -> None:
 
 
 def candidates(request: DataRequest, *names: str) -> Iterator[Path]:
-    """The folders that may be the data set: those named after it, the given one, and any that only wraps another."""
+    """List the folders that may be the data set: those named after it, the given one, and any that wraps another."""
     if request.is_default and not request.folder.exists():
         return
     require_exists(request)
@@ -56,18 +56,18 @@ def candidates(request: DataRequest, *names: str) -> Iterator[Path]:
 
 
 def words_of(name: str) -> list[str]:
-    """In lower case: trainLabels_2 gives train and labels."""
+    """Split a name into words in lower case: trainLabels_2 gives train and labels."""
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def plain_split(name: str) -> str | None:
-    """The split of a name that can hardly mean anything else, such as Train, training_set or val2017."""
+    """Give the split of a name that can hardly mean anything else, such as Train, training_set or val2017."""
     word = re.fullmatch(rf"(?:{FILLERS})*({'|'.join(WORDS)})(?:{FILLERS})*", "".join(words_of(name)))
     return WORDS[word[1]] if word else None
 
 
 def possible_split(name: str) -> str | None:
-    """Also that of seg_train or cifar-test. But train_station and test_tube may be classes."""
+    """Give the split that a name such as seg_train may mean, although train_station may be a class."""
     splits = {split for word in words_of(name) if (split := plain_split(word))}
     return plain_split(name) or (splits.pop() if len(splits) == 1 else None)
 

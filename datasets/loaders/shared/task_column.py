@@ -22,6 +22,8 @@ CURE = (
 
 
 class TaskCell(NamedTuple):
+    """One row's entry in the task column."""
+
     where: str  # such as "line 3"
     label: str
     text: str
@@ -52,7 +54,7 @@ def _place(text: str) -> _Place | None:
 
 
 def _places(source: Path, cells: Sequence[TaskCell]) -> dict[str, _Place]:
-    """The place of each text in the column."""
+    """Give each text in the column its place in time."""
     places: dict[str, _Place] = {}
     first_on_scale: dict[str, TaskCell] = {}
     for cell in cells:
@@ -76,7 +78,7 @@ def _places(source: Path, cells: Sequence[TaskCell]) -> dict[str, _Place]:
 
 
 def tasks_of_classes(source: Path, cells: Sequence[TaskCell]) -> dict[str, int]:
-    """Each class's task, counted from 0, or nothing if the column does not divide the classes.
+    """Give each class its task, counted from 0, or nothing if the column does not divide the classes.
 
     One row of a class is enough to give its task, since people often fill in only the first, or the training rows.
     """
