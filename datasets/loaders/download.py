@@ -1,17 +1,11 @@
 """Fetching a data set's archive."""
 
-import hashlib
-import sys
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
-from urllib.request import urlopen
-
-from tqdm import tqdm
 
 from ffscil.errors import UserError
 from ffscil.images.dataset import DataAbsent, may_download
-from ffscil.io.files import atomic_file, hash_file, require_writable
+from ffscil.io.files import hash_file, require_writable
 from ffscil.io.locks import file_lock
 
 
@@ -39,7 +33,7 @@ class Archive:
             try:
                 if not path.exists():
                     self._fetch(path)
-            except (OSError, HTTPException, ValueError) as error:
+            except (OSError, ValueError) as error:  # those of a connection, and of a wrong checksum
                 raise UserError(
                     f"The data is missing from {folder}, and the download of {self.url} failed ({error}). Try again, "
                     f"or put {self.name} there yourself, or name the folder of your copy with --data."
@@ -47,13 +41,7 @@ class Archive:
         return path
 
     def _fetch(self, path: Path) -> None:
-        checksum = hashlib.md5(usedforsecurity=False)
-        with urlopen(self.url, timeout=30) as response, atomic_file(path) as file:
-            size = int(response.headers.get("Content-Length") or 0) or None
-            with tqdm(desc=self.name, total=size, unit="B", unit_scale=True, file=sys.stderr) as bar:
-                while block := response.read(1 << 16):
-                    file.write(block)
-                    checksum.update(block)
-                    bar.update(len(block))
-            if checksum.hexdigest() != self.md5:
-                raise ValueError("the file is cut short or fails its checksum")
+        import pooch
+
+        pooch.retrieve(self.url, f"md5:{self.md5}", path.name, path.parent, progressbar=True)
+        path.chmod(0o644)  # pooch leaves it to its owner alone, and a group may share the folder of public data
