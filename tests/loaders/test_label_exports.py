@@ -183,6 +183,13 @@ def test_any_other_table_that_names_the_images_stops_the_run(root, name):
         labels_in(root)
 
 
+@pytest.mark.parametrize(("name", "text"), [("labels.csv", "file_name,label\n"), ("metadata.jsonl", "\n")])
+def test_an_empty_label_file_stops_the_run(root, name, text):
+    (root / name).write_text(text)
+    with pytest.raises(UserError, match=f"{name} has no rows"):
+        labels_in(root)
+
+
 def test_a_lesson_never_takes_its_folders_name_in_place_of_a_table(root):
     UNREAD["list.txt"](root / "batch_0/list.txt")
     with pytest.raises(UserError, match=r"list\.txt names the images.*--name"):

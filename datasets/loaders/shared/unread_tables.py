@@ -18,6 +18,7 @@ from ffscil.images.listing import SUFFIXES as IMAGE_SUFFIXES
 
 from .label_files import is_label_file
 from .label_tables import LABEL_SUFFIXES
+from .manifest import TABLE_SUFFIXES
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".ods")  # zip archives of XML
 SUFFIXES = (
@@ -91,10 +92,18 @@ class ImageNames:
         return by_name >= MANY_NAMES or max(by_name, by_stem) > half
 
 
+def _is_empty_label_file(path: str) -> bool:
+    """Recognise an export that failed: a label file with nothing in it, or only a header."""
+    most_lines = 1 if path.lower().endswith(TABLE_SUFFIXES) else 0
+    return is_label_file(path) and len(_sample(path).strip().splitlines()) <= most_lines
+
+
 def require_no_unread_table(files: Sequence[str], images: Sequence[str]) -> None:
     """Stop if one of these files is a table that names the `images`, which only their folders label."""
     names = ImageNames(images)
     for path in files if images else ():
+        if _is_empty_label_file(path):
+            raise UserError(printable(f"{path} has no rows. Fill it, or remove it if the folders are the classes."))
         if path.lower().endswith(SUFFIXES) and not names.has_sidecar(path) and names.are_in(path):
             raise UserError(
                 printable(
