@@ -116,6 +116,14 @@ def test_labels_win_over_folders_that_group_the_images_by_something_else(tmp_pat
     assert labels_in(tmp_path) == labels
 
 
+def test_labels_that_only_merge_named_folders_leave_two_readings(tmp_path):
+    kinds = {"husky": "dog", "poodle": "dog", "siamese": "cat"}
+    labels = {f"{breed}/{number}.png": kind for breed, kind in kinds.items() for number in range(3)}
+    save(write_images(tmp_path, labels) / "info.csv", [plain(*pair) for pair in labels.items()])
+    with pytest.raises(UserError, match="classes husky, poodle, siamese, and the file gives cat, dog"):
+        labels_in(tmp_path)
+
+
 def roboflow(path, label):
     return one_hot(path, label) | {" Unlabeled": int(not label)}
 

@@ -40,15 +40,15 @@ def _folders_only_store(by_folder: dict[str, ImageFile], labels: Labels) -> bool
     if len(in_folder) < 2:
         return len(in_folder) == 1 and len({file.label for file in labels.files.values()}) > 1
     names = {label for counts in in_folder.values() for label in counts}
-    if set(map(_key, names)) & set(map(_key, in_folder)):
+    if len(names) < 2 or set(map(_key, names)) & set(map(_key, in_folder)):
         return False
     is_series = len({tuple(words_of(folder)) for folder in in_folder}) == 1
     is_series &= not any(folder.isdecimal() or is_wordnet_id(folder) for folder in in_folder)
     if is_series and not all(map(str.isdecimal, names)):
         return True
-    # Labels that nearly follow the folders are the same classes under other names, with a slip in one of the two.
-    following = sum(max(counts.values()) for counts in in_folder.values())
-    return len(names) != len(in_folder) or following < NEARLY_ALL * sum(map(Counter.total, in_folder.values()))
+    # Where each folder has nearly only one label, either could be the classes, so the two must agree.
+    commonest, following = zip(*(counts.most_common(1)[0] for counts in in_folder.values()), strict=True)
+    return len(set(commonest)) == 1 or sum(following) < NEARLY_ALL * sum(map(Counter.total, in_folder.values()))
 
 
 def _folder_of_each_label(by_folder: dict[str, ImageFile], labels: Labels) -> dict[str, str]:
