@@ -111,7 +111,7 @@ class DataSettings(Section):
     pixel_range: str = "auto"
     """The values of deep and float images that become black and white, as LOW,HIGH, or "auto"."""
     encoding: Encoding = ""
-    """The encoding of text files that are not UTF-8 and have no byte order mark, such as cp1252."""
+    """The encoding of a zip archive's names, and of text files without a byte order mark. If empty, it is UTF-8."""
     order: Literal["canonical", "own"] = "canonical"
     """With "own", a copy of CIFAR-100 keeps its own order of images and its own fingerprint."""
 
