@@ -143,7 +143,8 @@ def copied_test_images(site: Dataset) -> list[str]:
     if site.originals is None:
         return []
     is_trained = np.isin(site.originals, site.originals[site.train.labels != UNUSED])
-    return [site.test.images.name(row) for row in np.flatnonzero(is_trained & (site.test.labels != UNUSED))]
+    rows = np.flatnonzero(is_trained & (site.test.labels != UNUSED))
+    return [site.test.images.name(row) for row in rows.tolist()]
 
 
 def require_separate_test_images(site: Dataset) -> None:
