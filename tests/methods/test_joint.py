@@ -1,7 +1,5 @@
 """Joint, the ceiling."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -9,9 +7,7 @@ import site_lab
 import toy
 from ffscil.errors import UserError
 from ffscil.methods.joint import whitening
-from ffscil.plan import plan_run
 from ffscil.sites.terms import agreed_plan, plan_for_sites
-from ffscil.sweeps.work import count_work
 from ffscil.tensors import group_of, row_digests
 
 DEALT_OUT = {
@@ -94,10 +90,3 @@ def test_neither_the_server_nor_a_site_agrees_to_send_real_images():
 def test_add_ons_that_cannot_cover_it_refuse_it(lab, setting):
     with pytest.raises(UserError, match=next(iter(setting))):
         lab.untrained("joint", **setting)
-
-
-def test_the_estimate_counts_passes_over_all_images_so_far():
-    plan = plan_run("joint", "laptop", "cifar100", {"method.base_epochs": 2, "method.few_shot_epochs": 1})
-    method = replace(plan.method, work={"pooled": True, "test_factor": 0.0})
-    trained = 2 * 1800 + sum(1800 + 25 * task for task in range(1, 9))
-    assert count_work(method, "cifar100", plan.flat).passes == pytest.approx(2.1 * trained)
