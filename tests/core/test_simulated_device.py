@@ -1,4 +1,4 @@
-"""The GPU path without a GPU. `python tests/device_counts.py NAME` shows where a count comes from."""
+"""The GPU path without a GPU. `python tests/support/device_counts.py NAME` shows where a count comes from."""
 
 import csv
 import json
@@ -54,7 +54,7 @@ def test_the_work_has_not_jumped(counted, name, what):
     with SCRIPT.with_suffix(".csv").open() as file:
         stored = {row["method"]: int(row[what]) for row in csv.DictReader(file)}
     usual = stored.get(name, max(stored.values()))  # a new method may do as much as the costliest
-    cure = f"If this is meant, run: python tests/device_counts.py --save {name}"
+    cure = f"If this is meant, run: python tests/support/device_counts.py --save {name}"
     assert counted(name)[what] <= HEADROOM * usual, f"{counted(name)[f'commonest {what}']}\n{cure}"
 
 
