@@ -2,7 +2,7 @@
 
 python tests/support/device_counts.py                 everything, with the lines that wait most
 python tests/support/device_counts.py gradnet uopp    only these
-python tests/support/device_counts.py --save          after a change that is meant: store the counts in device_counts.csv
+python tests/support/device_counts.py --save          after a change that is meant: store them in device_counts.csv
 """
 
 import argparse
