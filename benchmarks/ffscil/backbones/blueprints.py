@@ -41,9 +41,7 @@ class Blueprint(Section):
     kind: Literal["vit", "cnn"]
     architecture: str  # timm's name
     layout: ViTLayout = ViTLayout()
-    feature_tokens: Annotated[int, Field(ge=1, le=2)] = (
-        1  # a distilled DeiT's feature is the mean of two tokens
-    )
+    feature_tokens: Annotated[int, Field(ge=1, le=2)] = 1  # a distilled DeiT's feature is the mean of two tokens
     options_hash: str = ""  # of what makes the same tensors another network, for its hashes of the weights
     size: Annotated[int, Field(ge=1)]  # the side of the network's input
     mean: Means
