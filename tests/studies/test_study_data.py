@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from transformers import BertConfig, BertModel
 
 import toy
 from ffscil import devices
@@ -17,6 +18,7 @@ from ffscil.studies import sources
 from ffscil.studies.fedtpg.data import read_collection
 from ffscil.studies.fedtpg.settings import TpgSettings
 from ffscil.studies.fedtpg.study import FedTpg
+from ffscil.studies.one_round.study import OneRound
 from ffscil.studies.sources import ImageFeatures
 from ffscil.studies.study import StudyRequest
 from ffscil.tensors import digest
@@ -95,3 +97,23 @@ def test_image_features_are_keyed_by_the_profiles_backbone_its_weights_and_the_p
 
     assert weights_hash(112, 0) == weights_hash(112, 0)
     assert len({weights_hash(112, 0), weights_hash(112, 1), weights_hash(224, 0), weights_hash(112, 0, True)}) == 4
+
+
+def test_intents_are_keyed_by_the_encoders_weights_and_never_by_its_unread_pooler(tmp_path):
+    queries = [[f"query {number}", "greet"] for number in range(30)]
+    (tmp_path / "data_full.json").write_text(json.dumps({"train": queries, "test": queries}))
+    (tmp_path / "domains.json").write_text(json.dumps({"talk": ["greet"]}))
+    config = BertConfig(vocab_size=6, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
+    study, encoder = OneRound("one-round"), tmp_path / "encoder"
+    (setup,) = study.setups(StudyRequest("laptop", "clinc150", str(tmp_path), set=[f"text_encoder={encoder}"]))
+
+    def weights_hash(seed):
+        torch.manual_seed(seed)
+        return study.source(setup, study.Settings(**setup.settings)).weights_hash
+
+    BertModel(config, add_pooling_layer=False).save_pretrained(encoder)
+    (encoder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nquery\n")
+    before = weights_hash(0)
+    assert weights_hash(1) == before
+    BertModel(config, add_pooling_layer=False).save_pretrained(encoder)
+    assert weights_hash(0) != before
