@@ -74,7 +74,7 @@ def assert_tables_hold(tables, folder):
 
     assert tables
     for name, rows in tables.items():
-        now = list(csv.DictReader((folder / f"{name}.csv").open()))
+        now = list(csv.DictReader(next(folder.rglob(f"{name}.csv")).open()))
         for row in rows:
             assert any(figures(row) <= figures(candidate) for candidate in now), f"{name} has lost {row}"
 

@@ -106,7 +106,7 @@ def assert_tables_hold(method, report):
     paths = list(Path("tables", method).iterdir())
     assert paths
     for path in paths:
-        now = rows_of((report / path.name).read_text())
+        now = rows_of(next(report.rglob(path.name)).read_text())
         for row in rows_of(path.read_text()):
             assert any(row.items() <= candidate.items() for candidate in now), f"{path.name} has lost {row}"
 

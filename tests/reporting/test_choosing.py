@@ -5,9 +5,12 @@ import html
 import io
 import json
 import random
+import re
+import shlex
 import shutil
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,9 +23,11 @@ from ffscil.errors import UserError
 from ffscil.plan import plan_run
 from ffscil.protocol import evaluation, metrics
 from ffscil.protocol.history import Breakdown, Exchange, Score, Session
+from ffscil.reporting.figures.maps import confusion_shares
 from ffscil.reporting.render.table import Number
 from ffscil.reporting.report import build_report
-from ffscil.reporting.statistics import Z, sampling_error
+from ffscil.reporting.sources.entry import Entry
+from ffscil.reporting.statistics.intervals import Z, sampling_error
 from ffscil.runs.record import read_record
 from ffscil.runs.runner import prepare
 from ffscil.sweeps.experiment import Experiment, Request
@@ -115,12 +120,12 @@ def test_an_older_record_reports_and_says_what_it_lacks(plant, cli, tmp_path):
     del stored["sessions"][-1]["breakdown"]
     path.write_text(json.dumps(stored))
     (out := tmp_path / "out").mkdir()
-    for stale in ("wrong-images.png", "confusions_strict.md"):
-        (out / stale).write_text("of other runs")
+    cli(*plant.report, "--results", plant.root / "r", "--out", out, "--wrong-images", "--data", plant.root)
+    assert (out / "wrong-images.png").exists() and (out / "confusions_strict.md").exists()  # they are of other runs
     code, printed, error = cli(*plant.report, "--results", tmp_path / "r", "--out", out, "--wrong-images")
     assert code == 0 and "87.5" in printed and "no sheet of wrong images: an earlier ffscil" in error
     assert "They lack the confused pairs" in (out / "classes_strict.md").read_text()
-    assert "cover the seeds alone" in (out / "accuracy_strict_ci.md").read_text()
+    assert "cover the seeds alone" in (out / "setup.md").read_text()
     assert [row["Site"] for row in rows_of((out / "sites_strict.csv").read_bytes())] == [
         f"client {n}" for n in range(3)
     ]
@@ -151,17 +156,19 @@ def test_a_breakdown_stays_small_and_keeps_the_commonest_pairs():
 
 @pytest.fixture
 def report(plant):
-    """The files of a report on made-up runs: by method, each seed's wrong images among two classes of `size` each."""
+    """The files of a report on made-up runs: by method, each seed's wrong images among two classes of these sizes."""
     template = read_record(plant.directory)
     shape = replace(template.shape, class_names=["old", "new"], tasks=[Task(0, 0, 1, 1), Task(1, 1, 2, 1)])
 
     def record(plan, wrong, size, megabytes, listed):
-        correct = [size - sum(row // size == label for row in wrong) for label in (0, 1)]
+        totals = [size, size] if isinstance(size, int) else size
+        labels = [int(row >= totals[0]) for row in wrong]
+        correct = [totals[label] - labels.count(label) for label in (0, 1)]
         sessions = []
         for stop in (1, 2):
             scores = dict.fromkeys(metrics.PROTOCOLS, Score(correct=correct[:stop], routed=None, novel_loss=None))
-            sessions.append(Session(total=[size] * stop, protocols=scores, by_batch_size={}))
-        mistakes = [(row, 1 - row // size) for row in wrong] if listed else []
+            sessions.append(Session(total=totals[:stop], protocols=scores, by_batch_size={}))
+        mistakes = [(row, 1 - label) for row, label in zip(wrong, labels, strict=True)] if listed else []
         sessions[-1].breakdown = Breakdown(confusions=[], mistakes=mistakes)
         sent = Exchange(**dict(template.exchanges[0]) | {"bytes_up": megabytes * 10**6, "bytes_down": 0})
         own = {"method": plan.method.name, "method_version": plan.method.version, "dataset": plan.dataset}
@@ -198,6 +205,52 @@ def test_the_recommendation_names_the_best_its_equals_and_their_costs(report):
         assert words in text
     assert "one seed" not in report({name: rows * 3 for name, rows in wrong.items()})["recommendation.md"].decode()
     assert "recommendation.md" not in report(wrong, dataset="digits")
+
+
+def test_a_model_that_names_only_the_commonest_class_is_not_recommended(report):
+    # TEEN gets 90 of 90 and 0 of 10, and Fed-NCM 72 of 90 and 9 of 10.
+    files = report({"teen": [range(90, 100)], "fed-ncm": [[*range(18), 99]]}, size=[90, 10])
+    rows = [(row["Method"], row["Accuracy"], row["Of all images"]) for row in rows_of(files["recommendation.csv"])]
+    assert rows == [("Fed-NCM", "85.0", "81.0"), ("TEEN", "50.0", "90.0")]
+    assert verdicts(files)[1] == ("TEEN", "behind")
+    for name in ("recommendation.md", "accuracy_strict.md"):
+        assert "The commonest class, 'old', has 90.0% of the test images" in files[name].decode()
+    no_better = report({"teen": [range(90, 100)], "fed-ncm": [range(95)]}, size=[90, 10])["recommendation.md"]
+    assert b"Use none of these. Even the best, TEEN," in no_better
+
+
+def test_the_report_says_how_many_images_were_used_and_how_to_use_all(lab, cli, tmp_path):
+    (experiment := tmp_path / "mine.toml").write_text('methods = ["fed-ncm"]')
+    capped = ["--set", "split.base_images=3", "--set", "shots=2", "--set", "federation.clients_per_round=4"]
+    words = lab.experiment(experiment, tmp_path / "r", *capped)
+    assert cli("sweep", *words)[0] == 0
+    printed = cli("report", *words, "--out", tmp_path / "out")[1]
+    assert "trained on 3 images of a base class and 2 of a novel class" in printed
+    code, out, _ = cli(*shlex.split(re.search("To train it on all of your images: ffscil (.*)", printed)[1]))
+    record, images = read_record(Path(out.splitlines()[-1])), len(list((lab.data / "train/class0").iterdir()))
+    assert code == 0 and {count for task in record.shape.tasks for count in record.distinct_images(task)} == {images}
+
+
+def test_each_row_of_confusions_has_its_own_number_of_seeds(plant):
+    record = read_record(plant.directory)
+    older = record.model_copy(deep=True, update={"settings": record.settings | {"seed": 1}})
+    older.sessions[-1].breakdown = None
+    experiment = Experiment.model_validate({"methods": ["fed-ncm"]})
+    request = Request(
+        "mine.toml", experiment, "demo", "folder", overrides=record.variant | {"shots": record.settings["shots"]}
+    )
+    files = files_of(build_report(request, [record, older], {}))
+    assert rows_of(files["classes_strict.csv"])[0]["Setting"].endswith("; 2 seeds.")
+    row = rows_of(files["confusions_strict.csv"])[0]
+    assert (row["Images"], row["Seeds"]) == ("2.0", "1") and row["Setting"].endswith("; 1 seed.")
+
+
+def test_the_confusion_matrix_holds_the_planted_mistakes(plant):
+    record = read_record(plant.directory)
+    names, shares = confusion_shares(Entry(None, None, {0: record}, []))
+    found = {(names[true], names[answer]): shares[true, answer] for true, answer in zip(*shares.nonzero(), strict=True)}
+    right = {(name, name): {"white": 50, "cyan": 75}.get(name, 100) for name in NAMES}
+    assert found == right | {("white", NAMES[0]): 50, ("cyan", NAMES[1]): 25}
 
 
 def test_a_lead_must_hold_image_by_image_and_seed_by_seed(report):

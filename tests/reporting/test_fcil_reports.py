@@ -13,11 +13,11 @@ from ffscil import registry
 from ffscil.protocol import metrics
 from ffscil.protocol.history import Score
 from ffscil.reporting.audit import build_audit
-from ffscil.reporting.collect import collect
-from ffscil.reporting.ranking import rankings
 from ffscil.reporting.render import formats
 from ffscil.reporting.render.document import Document
 from ffscil.reporting.report import build_report
+from ffscil.reporting.sources.collect import collect
+from ffscil.reporting.statistics.ranking import rankings
 from ffscil.reporting.tables.fcil import counterpart, published_finals
 from ffscil.sweeps.experiment import Experiment, Request, load_experiment
 from reports import checks_of, notes_of, plan, request
@@ -106,8 +106,8 @@ def test_the_rivals_join_their_experiments_and_no_other():
     rivals = {name for name, entry in registry.built_in_methods().items() if entry.info.on_request}
     assert not rivals & {one.method.name for one in built_in("table1").plans()}
     assert len({tuple(load_experiment(name).methods) for name in MANY_SHOT}) == 1
-    shared = {"methods": ["uopp", "fed-calib-lora"]}
-    assert built_in("rivals", **shared).plans() == built_in("table1", **shared).plans()
+    shared = {"methods": ["uopp", "fed-calib-lora"], "overrides": {"federation.few_shot_images": "shared"}}
+    assert built_in("rivals", methods=shared["methods"]).plans() == built_in("table1", **shared).plans()
 
 
 def test_targets_layout_from_sweep_to_report(cli, tmp_path):
@@ -140,7 +140,7 @@ def three_runs(fake, ceiling):
 
 
 def line_of(table, name):
-    return next(line for line in formats.as_markdown(table.for_readers()).splitlines() if line.startswith(f"| {name}"))
+    return next(line for line in formats.as_markdown(table).splitlines() if line.startswith(f"| {name}"))
 
 
 @pytest.mark.parametrize("kind", ["sessions", "summary", "fcil", "published", "costs", "server-memory", "audit"])
@@ -148,9 +148,9 @@ def test_a_ceiling_is_marked_and_never_bold(three_runs, kind):
     document = build_audit(three_runs) if kind == "audit" else build_report(request(kind=kind), three_runs, {})
     table = document.items[0].content
     assert "ceiling" in line_of(table, "TEEN") and "**" not in line_of(table, "TEEN") and "**" in line_of(table, "UOPP")
-    assert "TEEN [ceiling] breaks the protocol" in notes_of(document)
+    assert "TEEN breaks the protocol" in notes_of(document)
     if kind == "audit":
-        assert {row[0]: row[-3].text for row in table.rows} == {"TEEN [ceiling]": "-", "UOPP": "1", "Fed-NCM": "2"}
+        assert {row[0]: row[7].text for row in table.rows} == {"TEEN [ceiling]": "-", "UOPP": "1", "Fed-NCM": "2"}
 
 
 @pytest.mark.parametrize("output", [{"kind": "ablation"}, {"kind": "sessions", "compare": True}])

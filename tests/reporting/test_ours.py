@@ -16,11 +16,9 @@ from ffscil.reporting.render.document import Document
 from ffscil.reporting.render.page import as_html
 from ffscil.reporting.render.table import Block, Column, Number, Table
 from ffscil.reporting.report import build_report
-from ffscil.reporting.statistics import holm, seeds_needed
-from ffscil.runs.reference import reference_records
+from ffscil.reporting.statistics.intervals import holm, seeds_needed
 from ffscil.sweeps.experiment import Experiment, Request, load_experiment
-from ffscil.sweeps.ours import including_ours
-from reports import needs_tex, plan, request, rows_of
+from reports import as_reference, file_of, needs_tex, plan, request, rows_of
 
 OURS = [60, 70, 80]
 # Gaps of 1, 2, 3; of 9, 10, 11; and of -21, -20, -19. Each has a spread of 1.
@@ -47,10 +45,6 @@ def report(fake):
     return build
 
 
-def file_of(document, name):
-    return next(item.files[name] for item in document.items if name in item.files).decode()
-
-
 def results(document):
     return {name: [row[key] for key in RESULT] for name, row in rows_of(document, "t_paired_strict.csv").items()}
 
@@ -64,7 +58,9 @@ def test_paired_differences_by_hand(report):
     assert rows["TEEN"] == ["3", "2.00", "-0.48", "4.48", "0.0742", "0.0742", "undecided", "about 6"]
     assert [row["Gap"] for row in rows_of(document).values()] == ["-20.00", "2.00", "10.00", "0.00"]
     for text in (file_of(document, "t_paired_strict.md"), file_of(document, "t_paired_strict.tex"), as_html(document)):
-        assert "0.0066" in text and "rivals tested (3)" in text and "Ours is Fed-Calib." in text
+        assert "0.0066" in text and "Holm p is corrected" in text and "Gap: Avg of Fed-Calib minus" in text
+    for text in (document.paper_files()["setup.tex"].decode(), as_html(document)):
+        assert "rivals tested (3)" in text and "Ours is Fed-Calib." in text
 
 
 def test_the_correction_can_take_a_verdict_away(report):
@@ -115,8 +111,8 @@ def test_what_cannot_be_tested_says_why_and_is_no_rival_to_correct_for(report, r
     document = report({"teen": rival, "uopp": RIVALS["uopp"]})
     rows = results(document)
     assert rows["TEEN"] == [*expected[:2], "-", "-", "-", "-", *expected[2:]] and rows["UOPP"][5] == "0.0033"
-    text = file_of(document, "t_paired_strict_ci.md")
-    assert not re.search(r"\b(nan|inf)\b", text) and (not rival or f"\n{expected[2]}: " in text)
+    text = file_of(document, "t_paired_strict_ci.md") + document.paper_files()["setup.md"].decode()
+    assert not re.search(r"\b(nan|inf)\b", text) and (not rival or f" {expected[2]}: " in text)
 
 
 def test_ours_without_a_run_is_said_to_be_missing(report):
@@ -148,7 +144,7 @@ def test_a_tie_is_marked_and_explained_in_every_format_that_has_bold(report):
     document = report({"teen": RIVALS["teen"], "uopp": RIVALS["uopp"]})
     markdown, latex, page = file_of(document, "t_strict.md"), file_of(document, "t_strict.tex"), as_html(document)
     assert "**70.00**" in markdown and "68.00†" in markdown and "60.00†" not in markdown and "† marks a tie" in markdown
-    assert r"68.00\rlap{$^\dagger$}" in latex and r"\textbf{68" not in latex and r"$\dagger$ marks a tie" in latex
+    assert r"68.00\rlap{$^\dagger$}" in latex and r"\textbf{68" not in latex and r"$\dagger$: tied with" in latex
     assert "68.00<sup>†</sup>" in page and "† marks a tie" in page
     assert "†" not in file_of(document, "t_strict.csv")
 
@@ -188,20 +184,22 @@ def test_ties_are_judged_on_shared_seeds_in_either_direction(better, other, is_t
 def test_ours_is_the_last_row_of_every_table_and_has_no_gap(fake, name, ours, label):
     methods = ["uopp", "teen", "lga"] if name.startswith("table") else []
     asked = Request(name, load_experiment(name), "laptop", methods=methods, seeds=[0], ours=ours)
-    records = [fake(one, [one.method.order % 90 + 1] * 2) for one in including_ours(asked).plans()]
+    records = [fake(one, [one.method.order % 90 + 1] * 2) for one in asked.including_ours().plans()]
     for item in build_report(asked, records, {}).items:
         table = item.content
         if table.name == "classes_strict":  # here the methods are the columns
             assert table.columns[-1].heading == label
             continue
         assert table.rows[-1][0] == label, table.name
+        if table.name.startswith(("published", "tableA6_strict", "tableA6_released")):  # their Gaps are from UOPP
+            continue
         gaps = [cell for column, cell in zip(table.columns, table.rows[-1], strict=True) if column.heading == "Gap"]
         assert not gaps or gaps[-1].text == ("-" if "paired" in table.name else "0.00"), table.name
 
 
 def test_ours_joins_a_sweeps_methods_or_is_refused():
     def methods(name, **asked):
-        plans = including_ours(Request(name, load_experiment(name), "laptop", seeds=[0], **asked)).plans()
+        plans = Request(name, load_experiment(name), "laptop", seeds=[0], **asked).including_ours().plans()
         return {one.method.name for one in plans}
 
     assert methods("table1", methods=["teen"], ours="Fed-Calib") == {"teen", "fed-calib"}
@@ -232,15 +230,18 @@ def test_paired_tables_and_ties_compile(report, tmp_path):
 def test_from_the_command(cli, tmp_path):
     words = ["--profile", "demo", "--results", tmp_path / "none", "--out", tmp_path, "--ours"]
     code, printed, _ = cli("report", "table1", "--methods", "uopp", *words, "TEEN")
-    assert code == 0 and "TEEN against each rival" in printed
+    assert code == 0 and "TEEN against each baseline" in printed
     assert list(csv.DictReader((tmp_path / "table1a_strict.csv").open()))[-1]["Method"] == "TEEN"
     code, _, error = cli("report", "ablation", *words, "teen")
     assert code == 2 and "--ours teen has no row" in error
 
 
 @pytest.mark.parametrize("kind", ["summary", "times"])
-def test_a_row_is_marked_if_any_of_its_variants_has_reference_runs(kind):
+def test_a_row_is_marked_if_any_of_its_variants_has_reference_runs(fake, kind):
     variants = [{"name": f"{shots}-shot", "settings": {"shots": shots}} for shots in (2, 5)]  # it has only the second
     content = {"methods": ["teen"], "floor": [], "variants": variants, "outputs": [{"name": "t", "kind": kind}]}
     asked = Request("mine.toml", Experiment.model_validate(content), "laptop")
-    assert build_report(asked, reference_records(), {}).items[0].content.rows[0][0] == "TEEN [ref]"
+    assert (
+        build_report(asked, [as_reference(fake(plan("teen"), [50, 50]))], {}).items[0].content.rows[0][0]
+        == "TEEN [ref]"
+    )

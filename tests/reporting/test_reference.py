@@ -15,17 +15,15 @@ from ffscil import registry
 from ffscil.cli.main import build_parser
 from ffscil.datasets.download import Archive
 from ffscil.reporting.audit import build_audit
-from ffscil.reporting.collect import collect
 from ffscil.reporting.render.document import Document
 from ffscil.reporting.report import build_report
+from ffscil.reporting.sources.collect import collect
 from ffscil.reporting.tables.published import published_rows
 from ffscil.runs import reference
-from ffscil.runs.record import ReferenceRecord
 from ffscil.runs.results import mixture_warnings
 from paths import ROOT
-from reports import plan, request, rows_of
+from reports import as_reference, plan, request, rows_of
 
-CAPTIONS = []
 PLUGIN = """
 from ffscil.method import MethodInfo
 from ffscil.methods.fed_ncm import FedNCM
@@ -38,10 +36,8 @@ class Mine(FedNCM):
 
 @pytest.fixture(autouse=True)
 def no_figures_or_downloads(monkeypatch):
-    """Drawing is slow, so a figure keeps only its caption."""
-    monkeypatch.setattr(Document, "add_plot", lambda self, plot, *_: CAPTIONS.append(plot.context))
+    monkeypatch.setattr(Document, "add_plot", lambda *_: None)
     monkeypatch.setattr(Archive, "_fetch", lambda *_: pytest.fail("a download was started"))
-    CAPTIONS.clear()
 
 
 @pytest.fixture
@@ -53,7 +49,7 @@ def run(fake):
         made = fake(plan(method, seed, **settings or {}), [accuracy] * 2, finished=str(next(clock)), **changes)
         stated = {"commit": "abcdef0123", "processor": "Lab CPU"} if ours else {"processor": "Home CPU"}
         made = made.model_copy(update={"provenance": made.provenance | stated | (provenance or {})})
-        return ReferenceRecord.model_construct(**dict(made)) if ours else made
+        return as_reference(made) if ours else made
 
     return record
 
@@ -84,42 +80,27 @@ def notes(document, item=0):
     return " ".join(document.items[item].content.notes)
 
 
-def test_the_committed_rows_need_no_data_and_no_results(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    words = ["table1", "--profile", "laptop", "--methods", "uopp,teen", "--seeds", "0,1,2", "--reference"]
-    code, _, said = cli("sweep", *words)
-    assert code == 0 and "nothing to do" in said and not any(tmp_path.iterdir())
-    assert cli("sweep", *words, "--dry-run")[1].endswith("6 in the reference, 0 done, 0 to do, an estimated 0 s.\n")
-    assert cli("report", *words, "--out", "out")[0] == 0
-
-    def table(folder):
-        with (folder / "table1a_strict.csv").open() as file:
-            return {row["Method"]: row["Avg"] for row in csv.DictReader(file)}
-
-    committed, joined = table(ROOT / "reports/reference/table1"), table(tmp_path / "out")
-    assert joined == {f"{name} [ref]": committed[name] for name in ("UOPP", "TEEN", "Fed-NCM")}
-
-
 @pytest.mark.parametrize("kind", ["report", "audit"])
-def test_every_format_marks_the_rows_and_names_commit_and_hardware(run, kind):
+def test_the_rows_are_marked_but_in_a_paper_whose_appendix_names_commit_and_hardware(run, kind):
     document = document_of(kind, [run("teen", 50), run("uopp", 60, ours=True)])
     assert averages(document) == {"TEEN": 50, "UOPP [ref]": 60}
     for name, content in document.items[0].files.items():
-        text = re.sub(r"\\allowbreak|[\\{}]", "", content.decode())
-        assert "UOPP [ref]" in text and "TEEN [ref]" not in text, name
-        assert "cpu on Lab CPU: UOPP at commit abcdef0." in text, name
+        text = re.sub(r"[\\{}]", "", content.decode())
+        assert ("UOPP [ref]" in text) != name.endswith(".tex") and "TEEN [ref]" not in text, name
+    origin = "reference runs that come with ffscil. Run with cpu on Lab CPU: UOPP at commit abcdef0."
+    assert origin in notes(document)
+    assert all(origin in document.paper_files()[name].decode() for name in ("setup.tex", "setup.md"))
 
 
 def test_figures_and_rows_named_by_variants_are_marked(run):
     records = [run("uopp", 60, ours=True), run("uopp", 50, settings={"shots": 1})]
-    build_report(request(kind="curves"), records, {})
-    assert "UOPP at commit abcdef0" in CAPTIONS[0]
+    assert b"UOPP at commit abcdef0" in build_report(request(kind="curves"), records, {}).paper_files()["setup.md"]
     asked = request(kind="ablation")
     base = asked.variants()[0].model_copy(update={"methods": ["uopp"]})
     changes = [{"name": "a", "label": "A (whole)"}, {"name": "B", "settings": {"shots": 1}}]
     experiment = asked.experiment.model_copy(update={"variants": [base.model_copy(update=one) for one in changes]})
     table = build_report(replace(asked, experiment=experiment), records, {}).items[0].content
-    assert [row[0] for row in table.rows] == ["A [ref]", "B"]
+    assert [row[0] for row in table.rows] == ["A (whole) [ref]", "B"]
 
 
 @pytest.mark.parametrize("kind", ["report", "audit"])

@@ -7,24 +7,20 @@ from pathlib import Path
 
 import pytest
 import timm
-from matplotlib import rc_context
 
-import toy
 from ffscil import registry
 from ffscil.io.paths import package_dir
 from ffscil.io.text import read_toml
 from ffscil.plan import parse_assignments
 from ffscil.protocol import metrics
 from ffscil.protocol.history import Score, Session
-from ffscil.reporting import figures
 from ffscil.reporting.audit import build_audit
-from ffscil.reporting.guard import frozen_average
 from ffscil.reporting.render import formats
-from ffscil.reporting.render.document import Document
 from ffscil.reporting.report import build_report
+from ffscil.reporting.statistics.guard import frozen_average
 from ffscil.reporting.tables.published import published_rows
 from ffscil.runs.results import records_like
-from ffscil.sweeps.experiment import Experiment, Request, load_experiment
+from ffscil.sweeps.experiment import Experiment, Request
 from ffscil.tasks import Task
 from reports import checks_of, notes_of, plan, request, rows_of
 
@@ -162,9 +158,11 @@ def test_every_format_of_every_accuracy_table_marks_and_explains(fake, tmp_path,
     document = build_audit(records) if kind == "audit" else build_report(request(kind=kind), records, {})
     document.write(tmp_path)
     table = document.items[0].content
-    texts = [(tmp_path / f"{table.name}.{suffix}").read_text() for suffix in ("md", "tex", "csv")]
-    for text in (*texts, (tmp_path / "index.html").read_text(), formats.as_text(table)):
-        assert re.search("low Avg(?!:)", text) and "37.5 against 52.5" in text
+    markdown, latex, values = ((tmp_path / f"{table.name}.{suffix}").read_text() for suffix in ("md", "tex", "csv"))
+    page, appendix = ((tmp_path / name).read_text() for name in ("index.html", "setup.tex"))
+    assert all(re.search("low Avg(?!:)", text) for text in (markdown, values, page, formats.as_text(table)))
+    assert len(re.findall(r"\$\^\{\w*c\w*\}\$", latex)) == 1 and "fails a sanity check" in latex
+    assert all("37.5 against 52.5" in text for text in (values, page, appendix))
 
 
 def test_a_sound_table_has_no_marks_and_csv_keeps_its_columns(fake):
@@ -234,7 +232,7 @@ def test_the_guard_serves_a_plug_in_on_own_data(lab, cli, tmp_path):
     assert cli(*shlex.split(re.search("To check it: ffscil (.*)", out)[1]))[0] == 0
     out = cli("report", experiment, *words[1:], "--out", tmp_path)[1]
     assert re.search(r"contrary +None .* low start", out) and "not checked" not in out
-    assert f"{toy.NETWORKS['backbone.name']} starts from random weights" in out
+    assert "vit starts from random weights" in (tmp_path / "setup.md").read_text()
 
 
 def test_a_table_names_the_runs_on_another_device_or_precision(fake):
@@ -273,39 +271,3 @@ def test_miniimagenets_overlap_is_that_of_timms_class_lists(images, subset):
     ours = set(re.findall(r"n\d{8}", (package_dir("ffscil.datasets") / "miniimagenet.py").read_text()))
     stated = read_toml(package_dir("ffscil.reporting") / "pretraining.toml")["overlap"][images]["miniimagenet"]
     assert stated.startswith(f"all {len(ours & synsets)} classes")
-
-
-def test_table_1_groups_its_rows_and_curves(fake, monkeypatch):
-    drawn = {}
-    monkeypatch.setattr(Document, "add_plot", lambda _, plot, draw, view: drawn.update({plot.name: (draw, view)}))
-    asked = Request("table1", load_experiment("table1"), "laptop")
-    document = build_report(asked, [fake(one, [60, 50]) for one in asked.plans()], {})
-    cnn, vit = document.items[0].content.blocks
-    assert (cnn.heading, vit.heading) == ("timm/resnet18.a1_in1k at 64 px", "facebook/dinov2-small at 112 px")
-    assert [row[0] for row in cnn.rows] == ["Fed-S3C", "TARGET", "LGA", "LANDER", "Fed-NCM (CNN)"]
-    draw, view = drawn["figure4_strict"]
-    panels = [axes for axes in draw(view).axes if axes.lines]
-    assert [axes.get_title() for axes in panels] == ["CNN", "ViT with prompts", "ViT with LoRA", "Frozen ViT"]
-    assert max(len(axes.lines) for axes in panels) <= figures.MOST_CURVES
-    assert {line.get_gid() for axes in panels for line in axes.lines} == {row[0] for row in cnn.rows + vit.rows}
-    assert all(axes.get_shared_y_axes().joined(axes, panels[0]) for axes in panels)
-
-
-@pytest.mark.parametrize("name", ["table1", "rivals", "fcil", "fcil-target", "fcil-quantity"])
-def test_no_title_or_legend_of_a_figure_runs_into_another(fake, monkeypatch, name):
-    drawn = []
-    monkeypatch.setattr(Document, "add_plot", lambda _, plot, draw, view: drawn.append((draw, view)))
-    asked = Request(name, load_experiment(name), "laptop")
-    build_report(asked, [fake(one, [60, 50]) for one in asked.plans()], {})
-    view = next(view for draw, view in drawn if draw is figures.curves)
-    with rc_context(figures.STYLE):
-        figure = figures.curves(view)
-        figure.draw_without_rendering()
-        titles = [axes.title.get_window_extent() for axes in figure.axes if axes.get_title()]
-        legends = [axes.get_legend().get_window_extent() for axes in figure.axes if axes.get_legend()]
-        panels = [axes.get_window_extent() for axes in figure.axes if axes.lines]
-    assert titles and legends
-    for box in titles + legends:
-        assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max)
-        assert box.count_overlaps(titles + legends + panels) == 1  # itself
-    assert min(panel.width for panel in panels) >= 0.9 * figure.dpi  # in inches: no legend has squeezed the panels

@@ -14,15 +14,13 @@ import toy
 from ffscil import registry
 from ffscil.protocol import metrics
 from ffscil.reporting.audit import build_audit
-from ffscil.reporting.figures import method_style
 from ffscil.reporting.render import formats, latex
 from ffscil.reporting.render.document import Document
 from ffscil.reporting.render.table import Block, Column, Number, Table
 from ffscil.reporting.report import build_report
 from ffscil.reporting.tables.published import published_rows
 from ffscil.sweeps.experiment import Experiment, Request, experiment_files, load_experiment
-from paths import ROOT
-from reports import needs_tex, plan, request, rows_of
+from reports import needs_tex, notes_of, plan, request, rows_of
 
 
 def test_table_1a_from_its_printed_rows(fake):
@@ -36,22 +34,11 @@ def test_table_1a_from_its_printed_rows(fake):
         assert ours == pytest.approx([*row.sessions, row.avg, row.pd, row.gap], abs=0.0101)
 
 
-def notes_of(document):
-    return next(iter(rows_of(document).values()))["Notes"]
-
-
 @pytest.mark.parametrize("decays", [False, True])
 def test_a_remedy_is_named_where_it_is_on(fake, decays):
     changes = {"method.decay_over_rounds": decays}
     report = build_report(replace(request(), overrides=changes), [fake(plan("fed-codap", **changes), [70, 60])], {})
     assert ("Fed-CODAP: its rate falls along a cosine" in notes_of(report)) == decays
-
-
-def test_a_method_has_8_stored_trials_or_says_that_it_is_untuned():
-    stored = ROOT / "results/reference/tuning"
-    methods = [entry.info for entry in registry.built_in_methods().values()]
-    lacking = {m.name for m in methods if m.grid and len(list(stored.glob(f"{m.name}_cifar100_laptop_*"))) < 8}
-    assert lacking == {method.name for method in methods if "laptop" in method.untuned_in}
 
 
 @pytest.mark.parametrize("profile", ["laptop", "desk"])
@@ -60,7 +47,7 @@ def test_a_method_is_named_under_the_tables_of_the_profile_that_it_is_untuned_in
     untuned = replace(entry, info=replace(entry.info, untuned_in=[profile]))
     monkeypatch.setitem(registry.built_in_methods(), "teen", untuned)
     notes = notes_of(build_report(request(), [fake(plan(name), [70, 60]) for name in ("teen", "fed3r")], {}))
-    assert ("the 8 trials of ffscil tune: TEEN." in notes) == (profile == "laptop")
+    assert ("the others' trials: TEEN." in notes) == (profile == "laptop")
 
 
 def test_every_published_row_gives_its_printed_figures_but_for_the_known_slips():
@@ -166,7 +153,7 @@ def test_the_audit_shows_the_change_in_rank(fake):
         fake(plan("fed-ncm", shots=1), [9, 9]),
     ]
     first, _, second, _ = (item.content for item in build_audit(records).items)
-    assert [formats.plain(cell) for cell in first.rows[1]] == [
+    assert [formats.plain(cell) for cell in first.rows[1][:10]] == [
         "UOPP",
         "50.00",
         "80.00",
@@ -243,11 +230,6 @@ def test_experiments_share_their_runs():
     assert len(commands["table3"]) == 8 * len(commands["table1"]) and len(commands["ablation"]) == 10
 
 
-def test_each_method_has_its_own_colour_and_marker():
-    styles = [method_style(name) for name in registry.built_in_methods()]
-    assert len({style["color"] for style in styles}) == len({style["marker"] for style in styles}) == len(styles)
-
-
 AWKWARD = ["a_b & 50% <b>", "=1+1", "@x", "-2+3", "[1cm]*", r"\input{x} $^~#|`", "naïve 猫"]
 
 
@@ -268,7 +250,9 @@ def test_names_stay_text(tmp_path):
     rows = list(csv.reader(io.StringIO(formats.as_csv(table))))[1:]
     assert [row[0] for row in rows[:4]] == ["a_b & 50% <b>", "'=1+1", "'@x", "'-2+3"] and rows[0][1] == "-1.50"
     page = (tmp_path / "index.html").read_text()
-    assert html.escape(AWKWARD[0]) in page and AWKWARD[0] not in page and not re.search(r'(src|href)="(?!data:)', page)
+    assert (
+        html.escape(AWKWARD[0]) in page and AWKWARD[0] not in page and not re.search(r'(src|href)="(?!data:|#)', page)
+    )
     assert r"a\_b \& 50\% \textless{}b\textgreater{}" in latex.as_latex(table) and r"\input" not in latex.as_latex(
         table
     )
@@ -280,11 +264,18 @@ def test_an_outputs_note_is_shown_as_text(fake, tmp_path, kind):
     asked = request(kind=kind, note="=A1 & <b>\n\n  \\input{x}\n")
     build_report(asked, [fake(plan("uopp"), [50, 50])], {}).write(tmp_path)
     assert html.escape("=A1 & <b> \\input{x}") in (tmp_path / "index.html").read_text()
-    for path in tmp_path.glob("*.tex"):
+    for path in tmp_path.glob("t*.tex"):
         assert r"=A1 \& \textless{}b\textgreater{}" in path.read_text() and r"\input" not in path.read_text()
     for path in tmp_path.glob("*.csv"):
         cells = [cell for row in csv.reader(io.StringIO(path.read_text())) for cell in row if "=A1" in cell]
         assert cells and not any(cell.startswith("=") for cell in cells)
+
+
+@needs_tex
+def test_awkward_names_compile(tmp_path):
+    (document := Document(AWKWARD[0], AWKWARD[0])).add_table(awkward_table())
+    document.write(tmp_path)
+    assert tex.check_paper(tmp_path / "paper.tex") == []
 
 
 def test_awkward_methods_and_classes_from_run_to_report(cli, tmp_path):
@@ -314,22 +305,6 @@ def test_awkward_methods_and_classes_from_run_to_report(cli, tmp_path):
     assert cli("predict", directory, data / "test/=1+1/test0.png", "--plugin", toy.PLUGINS)[1].endswith(",'=1+1\n")
 
 
-@needs_tex
-def test_every_table_compiles_at_full_size(fake, tmp_path, monkeypatch):
-    def row_of(one):
-        if one.method.trainable != "None":  # it fails both checks, for the longest notes
-            return [50.0] + [1.0 + one.settings.seed] * 10
-        return [99.99 - 9 * at - one.settings.seed for at in range(11)]
-
-    monkeypatch.setattr(Document, "add_plot", lambda *_: None)
-    for name in experiment_files():
-        asked = Request(name, load_experiment(name), "laptop", seeds=[0, 1])
-        records = [fake(one, row_of(one)) for one in asked.plans()[:-1]]
-        build_report(asked, records, {}).write(tmp_path / name)
-    (tmp_path / "awkward.tex").write_text(latex.as_latex(awkward_table()))
-    assert tex.compile_tables(sorted(tmp_path.rglob("*.tex")), tmp_path) == []
-
-
 @pytest.mark.parametrize("kind", ["costs", "times", "client-memory", "ablation"])
 def test_times_and_memory_from_different_hardware_never_mix(fake, kind):
     def run(name, seed, device, size):
@@ -341,8 +316,9 @@ def test_times_and_memory_from_different_hardware_never_mix(fake, kind):
     on_gpu = [run("uopp", 1, "Big GPU", 1), run("uopp", 2, "Big GPU", 1), run("uopp", 3, "Big GPU", 1)]
 
     def table(records):
-        files = build_report(request(kind=kind), records, {}).items[0].files
-        return next(content.decode() for name, content in files.items() if name.endswith(".md"))
+        document = build_report(request(kind=kind), records, {})
+        table = next(content for name, content in document.items[0].files.items() if name.endswith(".md"))
+        return (table + document.paper_files()["setup.md"]).decode()
 
     mixed = table(on_cpu + on_gpu)
     assert re.search(r"\|\s+(\*\*)?7\.0", mixed) and not re.search(r"\|\s+(\*\*)?2\.5", mixed)
@@ -358,8 +334,9 @@ def test_times_from_unlike_setups_carry_a_warning(fake, kind, setup):
         records = [
             fake(plan("uopp", seed), [50, 50], provenance=one) for seed, one in enumerate([usual, usual | change])
         ]
-        files = build_report(request(kind=kind), records, {}).items[0].files
-        return next(content.decode() for name, content in files.items() if name.endswith(".md"))
+        document = build_report(request(kind=kind), records, {})
+        table = next(content for name, content in document.items[0].files.items() if name.endswith(".md"))
+        return (table + document.paper_files()["setup.md"]).decode()
 
     assert "do not rank" in table(setup) and "do not rank" not in table({})
 
@@ -373,13 +350,3 @@ def test_runs_from_before_a_retuning_stay_apart_and_can_be_reported(fake, name):
     for overrides, figure in (({}, "60.00"), ({key: 0.123}, "40.00")):
         document = build_report(replace(request(), overrides=overrides), [earlier, today], {})
         assert rows_of(document)[today.label]["Avg"] == figure
-
-
-@needs_tex
-@pytest.mark.parametrize("rows", [1, 2, 5])
-def test_a_table_of_many_blocks_stays_on_its_pages(tmp_path, rows):
-    blocks = [Block([["row", Number([1.0, 2.0])]] * rows, f"Block {number}") for number in range(30)]
-    table = Table([Column("Method"), Column("Avg")], blocks, ["A note of some length. " * 8] * 6, name="t", title="T")
-    for intervals in (False, True):
-        (tmp_path / "t.tex").write_text(latex.as_latex(table, intervals))
-        assert tex.compile_tables([tmp_path / "t.tex"], tmp_path) == []

@@ -99,13 +99,6 @@ def test_variants_that_read_one_copy_differently_all_show(lab, cli, results, exp
         assert ("cannot show" in rows[0]["Notes"]) == (data is None)
 
 
-def test_a_report_with_nothing_to_draw_leaves_no_earlier_figure(tmp_path):
-    (tmp_path / "t_strict.png").write_text("of other data")
-    (tmp_path / "mine.png").write_text("the user's")
-    build_report(request(kind="curves"), [], {}).write(tmp_path)
-    assert [path.name for path in tmp_path.glob("*.png")] == ["mine.png"]
-
-
 @pytest.fixture
 def no_figures(monkeypatch):
     monkeypatch.setattr(Document, "add_plot", lambda *_: None)
@@ -147,10 +140,13 @@ def test_seed_counts_show_in_every_format_and_gap_names_its_seeds(uneven):
     rows, (item, _) = rows_of(document), document.items
     assert [rows["TEEN"][key] for key in ("Avg", "Gap", "Seeds")] == ["40.00", "15.00", "3"]
     assert [rows["UOPP"][key] for key in ("Avg", "Seeds")] == ["60.00", "5"]
-    texts = [item.files[f"t_strict{end}"].decode() for end in (".md", ".tex", "_ci.md", "_ci.tex")]
+    texts = [item.files[f"t_strict{end}"].decode() for end in (".md", "_ci.md")]
     for text in (*texts, as_text(item.content), as_html(document)):
         assert "Seeds" in text and re.search(r'15\.00.*?(\s|"text">)3\b', text, re.DOTALL)
-        assert re.search(r"Gap uses only .* seeds 0, 1, 2 for TEEN\.", text.replace(r"\allowbreak{}", ""))
+    for text in (item.files[f"t_strict{end}"].decode() for end in (".tex", "_ci.tex")):
+        assert re.findall(r"^(\w+)\$\^\{\w*s", text, re.M) == ["TEEN"] and "fewer or other seeds" in text
+    for text in (document.paper_files()["setup.tex"].decode(), as_html(document)):
+        assert re.search(r"Gap uses only .* seeds 0, 1, 2 for TEEN\.", text)
 
 
 @pytest.mark.parametrize("kind", ["summary", "costs", "times", "client-memory", "server-memory", "published", "audit"])

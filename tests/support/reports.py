@@ -10,11 +10,21 @@ import pytest
 from ffscil import registry
 from ffscil.io.paths import with_paths_hashed
 from ffscil.protocol.history import Score, Session
+from ffscil.reporting.render.document import Document
+from ffscil.runs.record import ReferenceRecord
 from ffscil.sweeps.experiment import Experiment, Request
 from ffscil.tasks import Task
 
 needs_tex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 TOTAL = 10_000  # test images per class, so that counts can hold any printed percentage
+
+
+def file_of(document, name):
+    return next(item.files[name] for item in document.items if name in item.files).decode()
+
+
+def as_reference(record):
+    return ReferenceRecord.model_construct(**dict(record))
 
 
 def backbone_of(plan):
@@ -24,7 +34,11 @@ def backbone_of(plan):
 
 @pytest.fixture
 def fake(lab):
-    """A record of a plan whose accuracy in each session is given."""
+    return fake_records(lab)
+
+
+def fake_records(lab):
+    """Give a function that makes up a record of a plan, whose accuracy in each session is given."""
     template = lab.trace("fed-ncm").record
 
     def record(plan, row, released=None, **changes):
@@ -60,6 +74,13 @@ def fake(lab):
     return record
 
 
+def keep_drawings(monkeypatch):
+    """Draw no figure, which is slow. Keep each one's plot, drawing function and view, by its name."""
+    kept = {}
+    monkeypatch.setattr(Document, "add_plot", lambda _, plot, draw, view: kept.update({plot.name: (plot, draw, view)}))
+    return kept
+
+
 def request(**outputs):
     experiment = Experiment.model_validate({"outputs": [{"name": "t", "kind": "sessions"} | outputs]})
     return Request("mine.toml", experiment, "laptop")
@@ -71,8 +92,7 @@ def plan(method, seed=0, **overrides):
 
 
 def rows_of(document, name="t_strict.csv"):
-    content = next(item.files[name] for item in document.items if name in item.files)
-    return {row["Method"]: row for row in csv.DictReader(io.StringIO(content.decode()))}
+    return {row["Method"]: row for row in csv.DictReader(io.StringIO(file_of(document, name)))}
 
 
 def notes_of(document):

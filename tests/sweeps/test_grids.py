@@ -15,9 +15,9 @@ from ffscil import UserError, registry
 from ffscil.cli.arguments import experiment_request, run_plan
 from ffscil.cli.main import build_parser, main
 from ffscil.reporting import report
-from ffscil.reporting.collect import collect
-from ffscil.reporting.grid_figure import metric_against_setting
-from ffscil.reporting.tuned_notes import tuned_notes
+from ffscil.reporting.figures.tradeoffs import metric_against_setting
+from ffscil.reporting.notes.rows import tuning_notes
+from ffscil.reporting.sources.collect import collect
 from ffscil.runs.results import read_records
 from ffscil.sweeps.experiment import Request, load_experiment
 from paths import ROOT
@@ -104,6 +104,7 @@ def test_the_figure_and_its_table_hold_each_points_mean(tmp_path, fake, monkeypa
         "TEEN, shots=5": ["27.00", "36.00", "76.00"],
     }
     (axes,) = figures[0].axes
+    assert axes.get_xlabel() == "Shift"
     drawn = {line.get_gid(): [f"{y:.2f}".replace("nan", "-") for y in line.get_ydata()] for line in axes.lines}
     assert drawn == expected and list(axes.lines[0].get_xdata()) == [0.01, 0.1, 0.5] and axes.get_xscale() == "log"
     assert axes.collections[0].get_segments()[0][:, 1] == pytest.approx([22 - 12.706, 22 + 12.706], abs=1e-3)
@@ -186,7 +187,7 @@ def test_the_choice_is_run_and_reported_for_its_method_alone(tuned, lab, cli):
 
     elsewhere = [record.model_copy(update={"data_fingerprint": "other"}) for record in records]
     request = request_with(tuned, lab, "--methods", "mine")
-    assert "for other images of the data set" in tuned_notes(request, collect(request, elsewhere, {})[0])[0]
+    assert "for other images of the data set" in tuning_notes(request, collect(request, elsewhere, {})[0])[0]
 
 
 def test_tune_still_prints_its_preset_and_replaces_no_other_file(tuned, lab, cli, tmp_path):
@@ -222,7 +223,7 @@ def test_a_file_made_for_something_else_is_named(tuned, lab, tmp_path, capsys, c
     path = edited(tuned, tmp_path, **changes)
     request = request_with(tuned, lab, "--methods", "mine", path=path)
     assert f"mine was tuned for {words}" in capsys.readouterr().err
-    assert f"It was tuned for {words}" in tuned_notes(request, collect(request, [], {})[0])[0]
+    assert f"It was tuned for {words}" in tuning_notes(request, collect(request, [], {})[0])[0]
     command = [*lab.experiment("run", tmp_path), "--method", "mine", "--tuned", path]
     assert run_plan(build_parser().parse_args(list(map(str, command)))).method_settings["shift"] == 0.75
     assert f"mine was tuned for {words}" in capsys.readouterr().err
@@ -231,7 +232,27 @@ def test_a_file_made_for_something_else_is_named(tuned, lab, tmp_path, capsys, c
 def test_a_stated_setting_wins_over_the_choice_and_the_note_says_so(tuned, lab):
     request = request_with(tuned, lab, "--methods", "mine", "--set", "method.shift=0.5")
     assert request.plans()[0].method_settings == {"shift": 0.5, "rate": 1.0, "trains": False}
-    assert tuned_notes(request, collect(request, [], {})[0])[0].endswith("replaces the tuned method.shift.")
+    assert tuning_notes(request, collect(request, [], {})[0])[0].endswith("replaces the tuned method.shift.")
+
+
+def test_each_data_set_of_a_sweep_takes_its_own_choice(tuned, lab, tmp_path):
+    def choice(dataset, shift):
+        (folder := tmp_path / dataset).mkdir()
+        trials = [{"settings": {"shift": shift}, "score": 1.0}]
+        return ["--tuned", edited(tuned, folder, dataset=dataset, settings={"shift": shift}, trials=trials)]
+
+    def request(*files):
+        words = ["sweep", "table1b", "--profile", "laptop", "--methods", "mine", *files]
+        return experiment_request(build_parser().parse_args(list(map(str, words))))
+
+    registry.load_plugins([tuned / "mine.py"])
+    two = [*choice("cifar100", 0.1), *choice("cub200", 0.2)]
+    with pytest.raises(UserError, match="each of cifar100, cub200, but none for miniimagenet"):
+        request(*two)
+    asked = request(*two, *choice("miniimagenet", 0.3))
+    shifts = {(plan.dataset, plan.method_settings["shift"]) for plan in asked.plans()}
+    assert shifts == {("cifar100", 0.1), ("cub200", 0.2), ("miniimagenet", 0.3)}
+    assert tuning_notes(asked, collect(asked, [], {})[0])[1].startswith("Mine was tuned for CUB-200 in 1 trial ")
 
 
 def test_a_faulty_tuned_file_is_refused(tuned, lab, tmp_path, cli):

@@ -1,6 +1,7 @@
 """With the real client, against a stand-in for the service on loopback."""
 
 import csv
+import itertools
 import json
 import os
 import shutil
@@ -19,8 +20,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 from ffscil.cli.runs import execute
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.protocol.metrics import SESSION_METRICS
-from ffscil.reporting.collect import collect
-from ffscil.reporting.tables.costs import total_bytes
+from ffscil.reporting.sources.collect import collect
+from ffscil.reporting.sources.entry import total_bytes
 from ffscil.runs.identity import RunBusy
 from ffscil.runs.record import read_record
 from ffscil.runs.results import read_records
@@ -28,11 +29,9 @@ from ffscil.sweeps.experiment import Request, load_experiment
 from ffscil.tracking import project
 from ffscil.tracking.content import curve_id, events
 from ffscil.tracking.tracker import Tracker
-from paths import ROOT
+from reports import plan
 from wandb_service import IDENTITY_TOKEN, KEY, Service
 
-REFERENCE = ROOT / "results" / "reference"
-OTHER_SCENARIOS = ("federation.", "upload.", "privacy.")
 BLOCK, HEADER = 32_768, 7
 
 
@@ -60,19 +59,28 @@ def service(monkeypatch, tmp_path_factory):
     assert not service.unknown
 
 
-def copy_records(results, pattern):
-    """Those of the default federation that use no add-on."""
-    for path in REFERENCE.glob(f"{pattern}/record.json"):
-        if not any(key.startswith(OTHER_SCENARIOS) for key in read_record(path.parent).variant):
-            (results / path.parent.name).mkdir(parents=True)
-            shutil.copy(path, results / path.parent.name)
-    return read_records(results)
+@pytest.fixture
+def made_up(fake, tmp_path):
+    """Store runs of one method in tmp_path. Each has its own accuracies, and is newer than the last."""
+    clock = itertools.count(1000)
+
+    def stored(method, seeds=(0,), **settings):
+        records = []
+        for seed in seeds:
+            number = next(clock)
+            row = [90 - number % 40 - 3 * session for session in range(9)]
+            changes = {"run": f"{method}_{number}", "finished": str(number)}
+            records.append(fake(plan(method, seed, **settings), row, [value + 1 for value in row], **changes))
+            store(records[-1], tmp_path)
+        return records
+
+    return stored
 
 
 @pytest.fixture
-def three(tmp_path):
+def three(made_up):
     """Three seeds of one row, in tmp_path."""
-    return copy_records(tmp_path, "fed-ncm_cifar100_laptop_5shot_*")
+    return made_up("fed-ncm", range(3))
 
 
 def store(record, results):
@@ -165,16 +173,17 @@ def entries(experiment, profile, records, overrides=None):
     return [list(entry.records.values()) for entry in collect(request, records, {})[0] if entry.records]
 
 
-def test_every_curve_equals_the_local_reports(service, cli, tmp_path):
-    copy_records(tmp_path, "fed-ncm_*_laptop_*")
-    records = copy_records(tmp_path, "uopp_*")
+def test_every_curve_equals_the_local_reports(service, cli, tmp_path, made_up):
+    records = [*made_up("uopp", range(3)), *made_up("uopp", range(2), **{"method.base_rate": 0.123})]
+    for part in ("rectify", "static_prototypes", "linear_head"):
+        records += made_up("uopp", **{f"method.{part}": False})
+    for method, shots in itertools.product(["uopp", "fed-ncm"], [1, 3, 7]):
+        records += made_up(method, shots=shots)
     assert cli("wandb", "sync", "--results", tmp_path)[0] == 0
     dashboard = Dashboard(service, cli)
     rows = [row for name in ("table1", "ablation", "shots") for row in entries(name, "laptop", records)]
-    # The stored ablation need not have the preset's rate. Rows that differ in it alone keep their own curves.
-    for rate in {record.settings["method.base_rate"] for record in records if record.method == "uopp"}:
-        rows += entries("ablation", "laptop", records, {"method.base_rate": rate})
-    assert len({row[0].run for row in rows}) >= 8 and len(dashboard.groups) > 10  # wandb's default shows 10
+    rows += entries("table1", "laptop", records, {"method.base_rate": 0.123})[-1:]  # it differs in that alone
+    assert len({row[0].run for row in rows}) == 11 and len(dashboard.groups) > 10  # wandb's default shows 10
     for row in rows:
         dashboard.assert_shows(row)
 
@@ -207,20 +216,10 @@ def test_a_curve_joins_seeds_and_nothing_else(three):
     others = [
         *(changed(**{field: "other"}) for field in ("method", "profile", "dataset", "data_fingerprint")),
         changed(method_version=99),
-        changed(provenance=first.provenance | {"weights_hash": "other"}),
+        *(changed(provenance=first.provenance | {key: "other"}) for key in ("weights_hash", "plugin_source")),
         *(with_setting(key, 1) for key in ("shots", "federation.rounds", "federation.dropout", "method.new")),
     ]
     assert len({*others, curve_id(first)}) == len(others) + 1
-
-
-def test_curves_are_the_rows_of_the_reference_tables():
-    records = read_records(REFERENCE)
-    tables = [("table1", "laptop"), ("ablation", "laptop"), ("shots", "laptop"), (f"{REFERENCE}/vit-b.toml", "paper")]
-    for experiment, profile in tables:
-        rows = entries(experiment, profile, records)
-        assert rows
-        for row in rows:
-            assert {r.run for r in records if curve_id(r) == curve_id(row[0])} == {r.run for r in row}
 
 
 def test_a_resumed_run_continues_its_wandb_run_and_counts_only_when_finished(service, lab, cli, tmp_path, monkeypatch):
@@ -363,8 +362,8 @@ def test_one_refused_run_does_not_stop_the_others(service, cli, tmp_path, three)
     Dashboard(service, cli).assert_shows([record for record in three if record is not first])
 
 
-def test_refused_rows_are_not_called_sent(service, cli, tmp_path):
-    (record,) = copy_records(tmp_path, "fed-ncm_cifar100_laptop_5shot_seed0_*")
+def test_refused_rows_are_not_called_sent(service, cli, tmp_path, made_up):
+    (record,) = made_up("fed-ncm")
     service.refuses_rows = True
     code, _, err = cli("wandb", "sync", "--results", tmp_path)
     assert code == 2 and "does not show all that was sent" in err
@@ -404,8 +403,8 @@ def test_wandb_is_tried_again_some_time_after_an_outage(service, tmp_path, three
 
 
 @pytest.mark.parametrize("login", ["netrc with a port", "identity token"])
-def test_any_login_that_wandb_accepts(service, cli, tmp_path, monkeypatch, login):
-    (record,) = copy_records(tmp_path, "fed-ncm_cifar100_laptop_5shot_seed0_*")
+def test_any_login_that_wandb_accepts(service, cli, tmp_path, made_up, monkeypatch, login):
+    (record,) = made_up("fed-ncm")
     monkeypatch.delenv("WANDB_API_KEY")
     if login == "identity token":
         (tmp_path / "token").write_text(IDENTITY_TOKEN)
@@ -429,7 +428,7 @@ outputs = [
 """
 
 
-def test_the_workspace_shows_each_reports_tables_and_figures_in_one_view(service, cli, tmp_path, three):
+def test_the_workspace_shows_each_reports_tables_and_figures_in_one_view(service, cli, tmp_path, three, made_up):
     def report(name):
         (tmp_path / f"{name}.toml").write_text(EXPERIMENT)
         words = ["--profile", "laptop", "--results", tmp_path, "--out", tmp_path / name, "--wandb"]
@@ -438,7 +437,7 @@ def test_the_workspace_shows_each_reports_tables_and_figures_in_one_view(service
 
     report("a")
     address = cli("wandb", "dashboard")[1]
-    copy_records(tmp_path, "fed-ncm_cifar100_laptop_1shot_*")
+    made_up("fed-ncm", range(3), shots=1)
     for name in "abb":
         report(name)
     assert len(service.runs) == 3  # the changed report is a new run, and the repeated one is not
@@ -452,7 +451,8 @@ def test_the_workspace_shows_each_reports_tables_and_figures_in_one_view(service
         for key, entry in media.items():
             assert sum(f'"{key}"' in json.dumps(panel) for panel in dashboard.panels) == 1
             assert [other for group in dashboard.groups.values() for other in group if key in other.summary] == [run]
-            local, sent = tmp_path / name / key.rpartition("-")[2], run.files[entry["path"]]
+            place = "released" if key.endswith("_released") else ""
+            local, sent = tmp_path / name / place / key.rpartition("-")[2], run.files[entry["path"]]
             if key.startswith("figures/"):
                 assert sent == local.with_suffix(".png").read_bytes() and entry["caption"].startswith("Curves. CIFAR")
                 continue

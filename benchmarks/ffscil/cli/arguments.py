@@ -12,9 +12,8 @@ from ffscil.protocol.metrics import average
 from ffscil.registry import find_method, find_profile
 from ffscil.runs.record import read_record
 from ffscil.sweeps.experiment import Request, load_experiment
-from ffscil.sweeps.ours import including_ours
 from ffscil.sweeps.request_checks import idle_settings
-from ffscil.sweeps.tuned import Tuned, tuned_by_method
+from ffscil.sweeps.tuned import Tuned, read_tuned, tuned_by_method
 
 
 def _say_if_made_for_others(tuned: Tuned, plans: Iterable[RunPlan]) -> None:
@@ -22,13 +21,28 @@ def _say_if_made_for_others(tuned: Tuned, plans: Iterable[RunPlan]) -> None:
         say(f"Note: {tuned.method} was tuned for {' and '.join(others)}. Its choice is used all the same.")
 
 
+def _tuned_choices(paths: Iterable[Path]) -> list[Tuned]:
+    found: dict[tuple[str, str], Tuned] = {}
+    for path in paths:
+        tuned = read_tuned(path)
+        if found.setdefault((tuned.method, tuned.dataset), tuned) != tuned:
+            raise UserError(
+                f"{path} is the second file that --tuned gives for {tuned.method} on {tuned.dataset}. Leave one of "
+                "them out."
+            )
+    return list(found.values())
+
+
 def _remark_on_tuned(request: Request) -> None:
-    for name, tuned in request.tuned.items():
-        method = find_method(name).info
+    for tuned in request.tuned:
+        method = find_method(tuned.method).info
         variants = [variant for variant in request.variants() if method in request.methods_of(variant)]
-        if not variants and name != request.ours:
-            say(f"Note: {name} is not among the methods here, so its --tuned file changes nothing.")
-        _say_if_made_for_others(tuned, (request.plan(variant, method, 0) for variant in variants))
+        if not variants and method.name != request.ours:
+            say(f"Note: {method.name} is not among the methods here, so its --tuned file changes nothing.")
+        plans = [request.plan(variant, method, 0) for variant in variants]
+        _say_if_made_for_others(
+            tuned, (plan for plan in plans if request.tuned_for(method.name, plan.dataset) is tuned)
+        )
 
 
 def run_plan(args: Namespace) -> RunPlan:
@@ -64,9 +78,9 @@ def experiment_request(args: Namespace) -> Request:
         overrides=parse_assignments(args.set),
         arguments=further,
         ours=find_method(args.ours).info.name if getattr(args, "ours", None) else None,
-        tuned=tuned_by_method(tuned_files),
+        tuned=_tuned_choices(tuned_files),
     ).with_stated_seed()
-    request = including_ours(request)
+    request = request.including_ours()
     request.check()
     for key in idle_settings(request):
         say(f"Note: no method of {request.name} has the setting {key}, so it changes nothing here.")
@@ -79,7 +93,7 @@ def print_run(plan: RunPlan, directory: Path) -> None:
     print(f"Accuracy in each session (%): {plan.title}; profile {plan.profile}; {record.backbone}")
     for protocol in record.sessions[0].protocols:
         row = record.row(protocol)
-        print(f"{protocol:<11}{' '.join(f'{figure:6.2f}' for figure in row)}   Avg {average(row):.2f}")
+        print(f"{protocol:<11}{' '.join(f'{value:6.2f}' for value in row)}   Avg {average(row):.2f}")
     for note in (*record.data_notes, *(f"{record.label}: {note}." for note in record.notes)):
         print(note)
     print(directory)

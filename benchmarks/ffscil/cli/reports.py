@@ -25,13 +25,19 @@ from ffscil.tracking.tracker import Tracker
 
 
 def report(args: Namespace) -> None:
-    from ffscil.reporting.collect import plans_shown
+    from ffscil.reporting.render.table import Style
     from ffscil.reporting.report import best_of_asked, build_report
+    from ffscil.reporting.sources.collect import plans_shown
     from ffscil.runs.on_disk import wanted_fingerprints
 
     if len(args.all_results) > 1:
         require_folders(args.all_results)
+    style = Style(args.decimals, args.spread, args.second_best, not args.no_citations)
     if is_study(args.experiment):
+        if style != Style():
+            raise UserError(
+                "Only experiments take --decimals, --spread, --second-best and --no-citations. Leave them out."
+            )
         report_study(args)
         return
     request = experiment_request(args)
@@ -47,14 +53,14 @@ def report(args: Namespace) -> None:
         records += reference_records()
         request = replace(request, arguments=[*request.arguments, "--reference"])
     fingerprints = wanted_fingerprints(plans_shown(request, records), records, args.data)
-    document = build_report(request, records, fingerprints)
-    if getattr(args, "wrong_images", False):
+    document = build_report(request, records, fingerprints, style)
+    if args.wrong_images:
         from ffscil.reporting.wrong_images import FILES, wrong_images
 
         if (best := best_of_asked(request, records, fingerprints)) is None:
             raise UserError(
-                "--wrong-images needs a finished run on this data and these settings, of a method that is no ceiling. "
-                "Run the sweep first."
+                "--wrong-images needs a finished run on this data and these settings, of a method that is no upper "
+                "bound. Run the sweep first."
             )
         document.sheet = wrong_images(best, args.data)
         document.stale += FILES
@@ -90,6 +96,13 @@ def add_commands(commands: Commands) -> None:
     options = f"{SCENARIO} --methods --seeds --reference --ours --tuned --out --wrong-images --wandb"
     report_parser = command(commands, "report", report, "write an experiment's tables and figures", options)
     report_parser.add_argument("experiment", help=EXPERIMENT_HELP)
+    look = report_parser.add_argument_group("the look of the tables")
+    look.add_argument("--decimals", type=int, choices=range(5), default=2, help="of accuracies (default: %(default)s)")
+    look.add_argument(
+        "--spread", choices=["sd", "ci"], default="", help="add each mean's standard deviation or 95%% interval"
+    )
+    look.add_argument("--second-best", action="store_true", help="underline the second best of each column")
+    look.add_argument("--no-citations", action="store_true", help="cite nothing in the LaTeX files")
     command(
         commands, "audit", audit, "show how much of each row comes from the evaluation", "--results --reference --out"
     )

@@ -12,26 +12,30 @@ from ffscil.plan import OPERATIONAL, SHOT_RULE, describe, plan_run
 from ffscil.protocol import metrics
 from ffscil.protocol.metrics import PROTOCOLS, RELEASED, STRICT
 from ffscil.registry import MethodInfo, loaded_methods
-from ffscil.reporting.checkpoints import pretraining_notes
-from ffscil.reporting.collect import Entry, context, method_of, record_notes, records_in, scale, weights_notes
-from ffscil.reporting.figures import LINE_STYLES, add_legend, draw_line, panels
-from ffscil.reporting.guard import Guard
-from ffscil.reporting.hardware import arithmetic_note
-from ffscil.reporting.reference_rows import beside_own_runs
+from ffscil.reporting.figures.style import DASHES, add_legend, draw_line, method_style, panels
+from ffscil.reporting.literature import bibliography
+from ffscil.reporting.notes.appendix import setup_sections
+from ffscil.reporting.notes.captions import context, short_context
+from ffscil.reporting.notes.rows import weights_notes
+from ffscil.reporting.notes.seeds import seed_notes
+from ffscil.reporting.notes.tables import add_with_notes
 from ffscil.reporting.render.document import Document, Plot
 from ffscil.reporting.render.table import Block, Column, Number, Row, Table
-from ffscil.reporting.seeds import seed_counts, seed_notes
-from ffscil.reporting.sources import on_one_set_of_weights, on_one_source
+from ffscil.reporting.sources.entry import Entry, method_of
+from ffscil.reporting.sources.matching import beside_own_runs, on_one_set_of_weights, on_one_source
+from ffscil.reporting.statistics.guard import Guard
+from ffscil.reporting.view import View
 from ffscil.runs.record import Record
 from ffscil.runs.reference import contrast, main_weights, other_data_message, other_scale_message
 from ffscil.runs.results import differences, settings_of
-from ffscil.sweeps.experiment import Experiment, Variant
+from ffscil.sweeps.experiment import Experiment, Output, Variant
 
 ABOUT = "The same trained models, scored under each protocol. The differences come from the evaluation alone."
 NOTE = (
     "task-given limits strict scores to the image's true task. Routing is the share of test images sent to their own "
     "task's prompt in the last session; a dash means that the method does not route."
 )
+KEY = "task-given: scores limited to the image's task. Routing: images sent to their own task's prompt."
 
 
 def _settings(of_method: bool, source: dict[str, object]) -> dict[str, object]:
@@ -52,7 +56,7 @@ def _all_settings(record: Record) -> dict[str, object]:
 
 
 def _departures(record: Record) -> dict[str, object]:
-    """From today's presets, or a run from before a retuning would have the same name as one from after."""
+    """List how a run departs from today's presets, so that one from before a retuning has a name of its own."""
     # `follow` stands for all the settings that it switches on.
     follow = {"follow": "release"} if record.settings.get("follow") == "release" else {}
     shots = {key: record.settings[key] for key in ("shots", SHOT_RULE)}  # captions give them, and they choose a preset
@@ -60,7 +64,7 @@ def _departures(record: Record) -> dict[str, object]:
 
 
 def _entries(records: Sequence[Record], stored: Sequence[Record]) -> tuple[list[Entry], list[str]]:
-    """One for each method and set of its own settings, and warnings."""
+    """Make an entry for each method and set of its own settings, with warnings."""
     rows: dict[str, list[Record]] = {}
     for record in records:
         key = hash_json([record.method, record.method_version, _settings(True, _all_settings(record))])
@@ -77,7 +81,7 @@ def _entries(records: Sequence[Record], stored: Sequence[Record]) -> tuple[list[
             remarks = f"version {record.method_version} {remarks}".strip()
         labelled = replace(method, label=f"{record.label} ({remarks})" if remarks else record.label)
         plan = replace(plan_run(method, record.profile, record.dataset), method=labelled)
-        entries.append(Entry(plan, Variant(name="default"), by_seed, [], left_out))
+        entries.append(Entry(plan, Variant(name="default", label="another scenario"), by_seed, [], left_out))
     return sorted(entries, key=lambda entry: (entry.method.order, entry.plan.method.label)), [*of_edits, *of_weights]
 
 
@@ -85,11 +89,9 @@ def _label(entry: Entry) -> str:
     return entry.method.label
 
 
-def _source_notes(entries: Sequence[Entry]) -> list[str]:
-    return [*seed_notes(entries, _label), *weights_notes(entries, _label)]
+def audit_table(view: View) -> Table:
+    entries = view.entries
 
-
-def audit_table(entries: Sequence[Entry], guard: Guard) -> Table:
     def averages(entry: Entry, protocol: str) -> list[float]:
         return [metrics.average(record.row(protocol)) for record in entry.records.values()]
 
@@ -108,7 +110,7 @@ def audit_table(entries: Sequence[Entry], guard: Guard) -> Table:
 
     rows: list[Row] = [
         [
-            entry.method.label,
+            view.name(entry),
             *(Number(averages(entry, protocol)) for protocol in PROTOCOLS),
             Number([b - a for a, b in zip(averages(entry, STRICT), averages(entry, RELEASED), strict=True)]),
             *(routing(entry, protocol) for protocol in (STRICT, RELEASED)),
@@ -122,22 +124,17 @@ def audit_table(entries: Sequence[Entry], guard: Guard) -> Table:
         *(Column(name, ("Routing (%)",)) for name in (STRICT, RELEASED)),
     ]
     columns += [Column(name, ("Rank",)) for name in (STRICT, RELEASED, "gain")]
-    notes = [*guard.notes(entries, STRICT, _label), *_source_notes(entries), NOTE, *record_notes(entries)]
-    notes += [*pretraining_notes(records_in(entries)), *arithmetic_note(entries, _label)]
-    checks = [guard.marks([entry], STRICT) for entry in entries]
-    seeds = seed_counts([[entry] for entry in entries], entries)
-    return Table(columns, [Block(rows, checks=checks, seeds=seeds)], notes)
+    block = Block(rows, checks=view.checks(entries), seeds=view.seeds(entries))
+    return Table(columns, [block], [NOTE], key=[KEY])
 
 
 def batch_size_figure(entries: Sequence[Entry]) -> Figure:
-    figure, (axes,) = panels(
-        1, 2.2, legend_entries=len(entries) * (3 if any("(" in e.method.label for e in entries) else 1)
-    )
+    figure, (axes,) = panels(1, 2.1)
     for position, entry in enumerate(entries):
         finals = [record.sessions[-1] for record in entry.records.values()]
         sizes = sorted(next(iter(entry.records.values())).settings["evaluation.curve_batch_sizes"])
-        # A method that takes no vote has one figure at every batch size.
-        figures = [
+        # A method that takes no vote has one accuracy at every batch size.
+        accuracies = [
             fmean(
                 metrics.accuracy(final.by_batch_size.get(size, final.protocols[RELEASED]).correct, final.total)
                 for final in finals
@@ -145,7 +142,8 @@ def batch_size_figure(entries: Sequence[Entry]) -> Figure:
             for size in sizes
         ]
         repeats = sum(other.method.name == entry.method.name for other in entries[:position])
-        draw_line(axes, sizes, figures, entry.method.label, entry.method.name, LINE_STYLES[repeats % len(LINE_STYLES)])
+        style = method_style(entry.method.name) | {"linestyle": DASHES[repeats % len(DASHES)]}
+        draw_line(axes, sizes, accuracies, entry.method.label, style)
     axes.set(xscale="log", xlabel="Test batch size", ylabel="Last session's accuracy (%)")
     axes.set_xticks(sizes, map(str, sizes))
     axes.minorticks_off()
@@ -158,13 +156,13 @@ def _scenario(record: Record, settings: dict[str, object]) -> str:
 
 
 def _is_same_request(one: Record, other: Record) -> bool:
-    """Whether they differ at most in their method, their seed and their copy of the data."""
+    """Tell whether they differ at most in their method, their seed and their copy of the data."""
     same_data = other.model_copy(update={"data_fingerprint": one.data_fingerprint})
     return _scenario(one, _all_settings(one)) == _scenario(same_data, _all_settings(other))
 
 
 def _apart_from_reference(own: Sequence[Record], reference: Sequence[Record]) -> list[str]:
-    """Why a scenario of the user's has no reference run."""
+    """Say why a scenario of the user's has no reference run."""
     if not reference or any(record.is_reference for record in own):
         return []
     first, yours = own[0], _settings(False, _all_settings(own[0]))
@@ -185,14 +183,14 @@ def _apart_from_reference(own: Sequence[Record], reference: Sequence[Record]) ->
 
 
 def build_audit(records: Sequence[Record]) -> Document:
-    """A table and a plot for each scenario, so that different splits or profiles never mix."""
+    """Make a table and a plot for each scenario, so that different splits or profiles never mix."""
     scenarios: dict[str, list[Record]] = {}
     for record in sorted(records, key=lambda record: (len(_settings(False, record.variant)), record.finished)):
         if RELEASED in record.sessions[0].protocols:
             scenarios.setdefault(_scenario(record, _all_settings(record)), []).append(record)
     if not scenarios:
         raise UserError("There is no finished run to audit. Run a sweep first, or name its folder with --results.")
-    document = Document("Audit of the evaluation", ABOUT)
+    document, everything = Document("Audit of the evaluation", ABOUT), list[Entry]()
     guard = Guard(Experiment().floors(), records)
     reference = [record for own in scenarios.values() for record in own if record.is_reference]
     # The user's scenarios come last, where the terminal leaves them in view.
@@ -205,16 +203,17 @@ def build_audit(records: Sequence[Record]) -> Document:
         copies = {other.data_fingerprint for other, *_ in scenarios.values() if _is_same_request(other, first)}
         copy = [f"The data's fingerprint is {first.data_fingerprint}."] if len(copies) > 1 else []
         setting = " ".join([context(entries, first.profile, "every", changed), *copy])
-        title = "Average accuracy and rank under each protocol"
-        table = replace(audit_table(entries, guard), name=f"audit_{name}", title=title, context=setting)
-        table.notes += [*warnings, *_apart_from_reference(own, reference)]
-        document.add_table(table, show=True)
-        plot = Plot(
-            f"batch_size_{name}",
-            "Accuracy against test batch size",
-            " ".join([context(entries, first.profile, RELEASED, changed), *copy, *_source_notes(entries)]),
-            RELEASED,
-            scale(entries),
-        )
-        document.add_plot(plot, batch_size_figure, entries)
+        view = View(Output(name="audit", kind="sessions", show=True), entries, STRICT, "", guard)
+        table = audit_table(view)
+        table.name, table.title = f"audit_{name}", "Average accuracy and rank under each protocol"
+        table.context, table.short_context = setting, short_context(entries, "every")
+        add_with_notes(document, table, view, _label, [], [*warnings, *_apart_from_reference(own, reference)])
+        notes = [*copy, *seed_notes(entries, _label), *weights_notes(entries, _label)]
+        caption = " ".join([context(entries, first.profile, RELEASED, changed), *notes])
+        # It has no protocol, which would move it to a folder apart from its table.
+        plot = Plot(f"batch_size_{name}", "Accuracy against test batch size", caption, None)
+        document.add_plot(replace(plot, short_context=short_context(entries, RELEASED)), batch_size_figure, entries)
+        everything += entries
+    document.setup = setup_sections(everything, _label)
+    document.bibliography = bibliography(entry.method for entry in everything)
     return document

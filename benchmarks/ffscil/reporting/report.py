@@ -1,47 +1,39 @@
 """An experiment's tables and figures."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 from matplotlib.figure import Figure
 
-from ffscil.io.paths import with_paths_hashed
-from ffscil.plan import with_dotted_keys
 from ffscil.protocol.metrics import RELEASED, STRICT
 from ffscil.registry import find_method
-from ffscil.reporting import figures, grid_figure
-from ffscil.reporting.checkpoints import pretraining_notes
-from ffscil.reporting.collect import (
-    Entry,
-    collect,
-    context,
-    missing_note,
-    record_notes,
-    records_in,
-    scale,
-    weights_notes,
-)
-from ffscil.reporting.guard import Guard
-from ffscil.reporting.hardware import arithmetic_note
-from ffscil.reporting.other_settings import other_settings_notes
-from ffscil.reporting.ranking import Candidate, best_of, rankings
+from ffscil.reporting.figures import curves, maps, tradeoffs
+from ffscil.reporting.literature import bibliography
+from ffscil.reporting.notes.advice import missing_note, other_settings_notes
+from ffscil.reporting.notes.appendix import setup_sections
+from ffscil.reporting.notes.captions import request_context, short_context
+from ffscil.reporting.notes.rows import tuning_notes, weights_notes
+from ffscil.reporting.notes.seeds import seed_notes
+from ffscil.reporting.notes.tables import add_with_notes
 from ffscil.reporting.render.document import Document, Plot
-from ffscil.reporting.render.table import Table
-from ffscil.reporting.sampling import OWN_DATA, older_runs_note
-from ffscil.reporting.seeds import gap_notes, seed_notes
-from ffscil.reporting.tables import accuracy, add_ons, breakdowns, costs, fcil, paired, published
-from ffscil.reporting.tables.accuracy import View, name_in_notes, variants_compete
+from ffscil.reporting.render.table import Style, Table
+from ffscil.reporting.sources.collect import collect
+from ffscil.reporting.sources.entry import OWN_DATA, Entry, breakdown_of, records_in
+from ffscil.reporting.statistics.guard import Guard
+from ffscil.reporting.statistics.ranking import Candidate, best_of, rankings
+from ffscil.reporting.tables import accuracy, add_ons, breakdowns, costs, fcil, grid, paired, published
 from ffscil.reporting.tables.recommendation import recommendation
-from ffscil.reporting.tuned_notes import tuned_notes
+from ffscil.reporting.view import View, variants_compete
 from ffscil.runs.record import Record
 from ffscil.sweeps.experiment import Output, Request
-from ffscil.sweeps.ours import including_ours
+
+
+def _sessions_table(view: View) -> Table:
+    return published.sessions_with_published(view) if view.output.published else accuracy.sessions_table(view)
+
 
 TABLES: dict[str, Callable[[View], Table | None]] = {
-    "sessions": lambda view: (published.sessions_with_published if view.output.published else accuracy.sessions_table)(
-        view
-    ),
+    "sessions": _sessions_table,
     "summary": accuracy.summary_table,
     "fcil": fcil.fcil_table,
     "paired": paired.paired_table,
@@ -51,7 +43,7 @@ TABLES: dict[str, Callable[[View], Table | None]] = {
     "client-memory": costs.client_memory_table,
     "server-memory": costs.server_memory_table,
     "published": published.comparison_table,
-    "grid": grid_figure.grid_table,
+    "grid": grid.grid_table,
     "classes": breakdowns.classes_table,
     "sites": breakdowns.sites_table,
     "confusions": breakdowns.confusions_table,
@@ -60,114 +52,66 @@ TABLES: dict[str, Callable[[View], Table | None]] = {
     "epsilon": add_ons.add_ons_table,
 }
 FIGURES: dict[str, Callable[[View], Figure]] = {
-    "curves": figures.curves,
-    "heatmap": figures.heatmap,
-    "bytes": figures.accuracy_against_bytes,
-    "partition": figures.partition_map,
-    "grid": grid_figure.metric_against_setting,
-    "upload-bytes": add_ons.accuracy_against_uploads,
-    "epsilon": add_ons.accuracy_against_epsilon,
+    "curves": curves.curves,
+    "loss": curves.losses,
+    "heatmap": maps.heatmap,
+    "confusion-matrix": maps.confusion_matrix,
+    "partition": maps.partition_map,
+    "bytes": tradeoffs.accuracy_against_bytes,
+    "grid": tradeoffs.metric_against_setting,
+    "upload-bytes": tradeoffs.accuracy_against_uploads,
+    "epsilon": tradeoffs.accuracy_against_epsilon,
 }
-ONCE = ("times", "costs", "client-memory", "server-memory", "partition", "published")  # not once for each protocol
+# These are made once, and not once for each protocol.
+ONCE = ("times", "costs", "client-memory", "server-memory", "partition", "published", "loss")
 # These show the final model under the strict protocol. A report on a user's own data always has them.
 BREAKDOWNS = {
     "classes": "Accuracy on each class",
     "sites": "Accuracy at each site",
     "confusions": "The most confused pairs of classes",
 }
+OF_CONFUSIONS = ("confusions", "confusion-matrix")
 RECOMMENDATION = "recommendation"
 
 
-def _gap_notes(view: View) -> list[str]:
-    """What Gap is measured from, unless it is the experiment's usual one, and on which seeds."""
-    notes = gap_notes(view.with_references(), partial(name_in_notes, view=view))
-    if not view.ours and view.output.kind != "paired":
-        return notes
-    references = [entry for group in view.rival_groups() if (entry := view.reference_among(group)) and entry.records]
-    if not references:
-        return [f"Gap is measured from {view.reference}, which has no run in this table."]
-    name = name_in_notes(references[0], view) if variants_compete(view.output) else references[0].plan.method.label
-    return [f"Ours is {name}. Gap is its Avg minus the row's, seed by seed.", *notes]
-
-
-def _own_note(output: Output) -> list[str]:
-    """As one paragraph, however the experiment's file breaks its lines."""
-    words = output.note.split()
-    return [" ".join(words)] if words else []
-
-
-def _notes(table: Table, view: View) -> list[str]:
-    """On the runs that a table shows. The marks are explained first, so that they stand next to it."""
-    entries, name = view.entries, partial(name_in_notes, view=view)
-    is_checked = any(block.checks for block in table.blocks)
-    return [
-        *(view.guard.notes(entries, view.protocol, name) if is_checked else []),
-        *seed_notes(entries, name),
-        *(older_runs_note(entries, name) if is_checked else []),
-        *(_gap_notes(view) if any(column.heading == "Gap" for column in table.columns) else []),
-        *weights_notes(entries, name),
-        *_own_note(view.output),
-        *table.notes,
-        *record_notes(entries),
-        *pretraining_notes(records_in(entries)),
-        *arithmetic_note(entries, name),
-    ]
-
-
-def _plot_context(setting: str, view: View) -> str:
-    """A figure has no notes, so its caption says what a table's would of seeds and weights."""
-    name = partial(name_in_notes, view=view)
-    if view.output.kind == "partition":
-        notes = ["Each panel shows the one seed in its title."]
-    else:
-        notes = [*seed_notes(view.entries, name), *weights_notes(view.entries, name)]
-    return " ".join([setting, *notes, *_own_note(view.output)])
-
-
-def _setting(request: Request, entries: Sequence[Entry], protocol: str | None) -> str:
-    """For a caption. A variant's own settings win over the experiment's and the command's, so it says where they do."""
-    shared, replaced = {}, []
-    for key, value in (with_dotted_keys(request.experiment.settings) | with_dotted_keys(request.overrides)).items():
-        values = [with_dotted_keys(entry.variant.settings).get(key, value) for entry in entries]
-        if value in values:
-            shared[key] = value
-            if values.count(value) < len(values):
-                replaced.append(key)
-    text = context(entries, request.profile, protocol, with_paths_hashed(shared))
-    return f"{text} Some variants set their own {' and '.join(replaced)}." if replaced else text
-
-
-def _entries_of(output: Output, request: Request, all_entries: Sequence[Entry]) -> list[Entry]:
-    """In the output's order of variants, with ours last among the rows that it competes with."""
-
-    def ours_last(entries: Iterable[Entry]) -> list[Entry]:
-        return sorted(entries, key=lambda entry: entry.method.name == request.ours)
-
-    entries = []
-    for name in output.variants or [variant.name for variant in request.experiment.variants]:
-        entries += ours_last(entry for entry in all_entries if entry.variant.name == name)
-    return ours_last(entries) if variants_compete(output) else entries
-
-
-def _outputs(request: Request) -> list[Output]:
-    if not request.ours:
-        return request.experiment.outputs
-    return paired.with_paired_outputs(request.experiment.outputs, find_method(request.ours).info.label)
+def _figure_key(view: View) -> list[str]:
+    """Say in a figure's caption what its signs mean."""
+    kind, has_seeds = view.output.kind, any(len(entry.records) > 1 for entry in view.entries)
+    bands, bars = [curves.BAND] * has_seeds, [tradeoffs.BARS] * has_seeds
+    match kind:
+        case "curves":
+            return bands
+        case "loss":
+            whose = (
+                f"The loss of {view.panel_title(view.entries[0])}" if len(view.entries) == 1 else "Each method's loss"
+            )
+            return [f"{whose} is averaged over the clients. Vertical lines part the tasks.", *bands]
+        case "heatmap":
+            return ["The number in each panel is the forgetting, in points."]
+        case "confusion-matrix":
+            return [maps.confusion_caption(view)]
+        case "partition":
+            return [maps.partition_caption(view)]
+        case "upload-bytes":
+            return ["Each point is marked with its bits per value.", *bars]
+        case "epsilon":
+            return ["Dotted levels are without privacy.", *bars]
+    return bars
 
 
 def _protocols(output: Output) -> list[str | None]:
     if output.kind in ONCE:
         return [None]
-    if output.kind in BREAKDOWNS or output.kind == "fcil":  # the FCIL papers never tell a model the task
+    if output.kind in (*BREAKDOWNS, *OF_CONFUSIONS, "fcil"):  # the FCIL papers never tell a model the task
         return [STRICT]
     return [STRICT, RELEASED]
 
 
 def _with_breakdowns_first(outputs: Sequence[Output], best: Entry) -> list[Output]:
-    """Those that the experiment does not ask for show the variant of the best row."""
+    """Add the breakdowns that the experiment does not ask for, which show the variant of the best row."""
     first = [output for output in outputs if output.kind in BREAKDOWNS]
     for kind, title in BREAKDOWNS.items():
-        has_nothing = kind == "sites" and not any(map(breakdowns.has_real_sites, best.records.values()))
+        has_nothing = kind == "sites" and not any(map(breakdowns.names_sites, best.records.values()))
         if not has_nothing and all(output.kind != kind and output.name.lower() != kind for output in outputs):
             first.append(
                 Output.model_validate({"name": kind, "kind": kind, "title": title, "variants": [best.variant.name]})
@@ -176,63 +120,127 @@ def _with_breakdowns_first(outputs: Sequence[Output], best: Entry) -> list[Outpu
     return [*first, *(output for output in outputs if output.kind not in BREAKDOWNS)]
 
 
-def _opening(request: Request, ranked: Mapping[str, Sequence[Candidate]], guard: Guard, advice: Sequence[str]) -> Table:
-    names = {id(one.entry): one.name for ranking in ranked.values() for one in ranking}
-    entries = [one.entry for ranking in ranked.values() for one in ranking]
+def _with_confusions(entry: Entry) -> Entry:
+    """Keep the seeds whose records have their confusions, so that a caption counts only those."""
+    return replace(entry, records={seed: record for seed, record in entry.records.items() if breakdown_of(record)})
 
-    def name(entry: Entry) -> str:
-        return names[id(entry)]
 
-    table = recommendation(ranked, guard)
-    notes = [*guard.notes(entries, STRICT, name), *table.notes, *seed_notes(entries, name)]
-    notes += [*weights_notes(entries, name), *record_notes(entries), *pretraining_notes(records_in(entries))]
-    notes += [*tuned_notes(request, entries), *advice]
-    setting = _setting(request, entries, STRICT)
-    return replace(table, name=RECOMMENDATION, title="Recommendation", context=setting, protocol=STRICT, notes=notes)
+@dataclass(frozen=True)
+class Report:
+    """A request with the entries that its records gave, on its way into a document."""
+
+    request: Request
+    document: Document
+    entries: Sequence[Entry]
+    warnings: Sequence[str]
+    unshown: Sequence[Record]
+    guard: Guard
+
+    def view(self, output: Output) -> View:
+        """Order the entries as the output orders its variants, with ours last among the rows that it competes with."""
+        request = self.request
+
+        def ours_last(entries: Iterable[Entry]) -> list[Entry]:
+            return sorted(entries, key=lambda entry: entry.method.name == request.ours)
+
+        entries = []
+        for name in output.variants or [variant.name for variant in request.experiment.variants]:
+            entries += ours_last(entry for entry in self.entries if entry.variant.name == name)
+        if variants_compete(output):
+            entries = ours_last(entries)
+        reference = published.PAPER_METHOD if output.published else request.ours or request.experiment.reference
+        return View(output, entries, STRICT, reference, self.guard, request.ours)
+
+    def add_recommendation(self, ranked: Mapping[str, Sequence[Candidate]]) -> None:
+        candidates = [one for ranking in ranked.values() for one in ranking]
+        names, entries = {id(one.entry): one.name for one in candidates}, [one.entry for one in candidates]
+        table = recommendation(ranked, self.guard)
+        table.name, table.title, table.protocol = RECOMMENDATION, "Recommendation", STRICT
+        table.context = request_context(self.request, entries, STRICT)
+        table.short_context = short_context(entries, STRICT)
+        view = View(Output(name=RECOMMENDATION, kind="summary", show=True), entries, STRICT, "", self.guard)
+        advice = [*self.warnings, *missing_note(self.request, self.entries)]
+        tuning = tuning_notes(self.request, entries)
+        add_with_notes(self.document, table, view, lambda entry: names[id(entry)], tuning, advice)
+
+    def add_output(self, output: Output) -> None:
+        view = self.view(output)
+        advice = [*self.warnings, *missing_note(self.request, view.entries)]
+        advice += other_settings_notes(view.entries, self.unshown)
+        if output.kind in (*BREAKDOWNS, *OF_CONFUSIONS):
+            advice += breakdowns.lacking_notes(view)
+        if output.kind in OF_CONFUSIONS:
+            view = replace(view, entries=list(map(_with_confusions, view.entries)))
+        for protocol in _protocols(output):
+            name = "_".join(filter(None, [output.name, protocol]))
+            self.document.drop(name)  # if there is nothing to show now
+            if view.entries and output.kind in TABLES:
+                self._add_table(replace(view, protocol=protocol or STRICT), name, protocol, advice)
+            if view.entries and output.kind in FIGURES:
+                self._add_figure(replace(view, protocol=protocol or STRICT), name, protocol)
+
+    def _add_table(self, view: View, name: str, protocol: str | None, advice: Sequence[str]) -> None:
+        output, table = view.output, TABLES[view.output.kind](view)
+        if table is None:
+            return
+        named = f"{RELEASED} and {STRICT}" if output.kind == "published" else protocol
+        table.name, table.title, table.protocol = name, output.title or output.name, protocol
+        table.context = request_context(self.request, view.entries, named)
+        table.short_context = short_context(view.entries, named)
+        tuning = tuning_notes(self.request, view.entries)
+        add_with_notes(self.document, table, view, view.name_in_notes, tuning, advice)
+
+    def _add_figure(self, view: View, name: str, protocol: str | None) -> None:
+        output = view.output
+        entries = list(filter(curves.trains, view.entries)) if output.kind == "loss" else view.scored(view.entries)
+        if not entries:
+            return
+        key = [*_figure_key(replace(view, entries=entries)), *filter(None, [output.note])]
+        details = [*seed_notes(entries, view.name_in_notes), *weights_notes(entries, view.name_in_notes)]
+        details += filter(None, [output.details])
+        context = " ".join([request_context(self.request, entries, protocol), *key, *details])
+        short = " ".join([short_context(entries, protocol), *key])
+        plot = Plot(name, output.title or output.name, context, protocol, short_context=short)
+        self.document.add_plot(plot, FIGURES[output.kind], view)
+        self.document.add_notes(plot.title, details)
 
 
 def best_of_asked(
     request: Request, records: Sequence[Record], fingerprints: Mapping[str, Collection[str]]
 ) -> Candidate | None:
-    """The best row, less any floor that the report shows although --methods does not name it."""
-    entries, _ = collect(including_ours(request.with_stated_seed()), records, fingerprints)
+    """Find the best row, leaving out any class means that the report shows although --methods does not name them."""
+    entries, _ = collect(request.with_stated_seed().including_ours(), records, fingerprints)
     asked = {find_method(name).info.name for name in request.methods}
     ranked = rankings([entry for entry in entries if not asked or entry.method.name in asked])
     return best_of(ranked) if ranked else None
 
 
-def build_report(request: Request, records: Sequence[Record], fingerprints: Mapping[str, Collection[str]]) -> Document:
-    request = including_ours(request.with_stated_seed())
-    all_entries, warnings = collect(request, records, fingerprints)
-    experiment = request.experiment
-    document = Document(f"{request.name}, profile {request.profile}", experiment.about)
+def build_report(
+    request: Request,
+    records: Sequence[Record],
+    fingerprints: Mapping[str, Collection[str]],
+    style: Style | None = None,
+) -> Document:
+    request = request.with_stated_seed().including_ours()
+    entries, warnings = collect(request, records, fingerprints)
+    experiment, outputs = request.experiment, request.experiment.outputs
+    document = Document(f"{request.name}, profile {request.profile}", experiment.about, style or Style())
     guard = Guard(experiment.floors(), records, request.arguments)
-    shown = {id(record) for record in records_in(all_entries)}
-    unshown = [record for record in records if id(record) not in shown]
-    outputs = _outputs(request)
-    if on_own_data := [entry for entry in all_entries if entry.dataset in OWN_DATA]:
+    shown = {id(record) for record in records_in(entries)}
+    report = Report(request, document, entries, warnings, [one for one in records if id(one) not in shown], guard)
+
+    if request.ours:
+        outputs = paired.with_paired_outputs(outputs, find_method(request.ours).info.label)
+    if on_own_data := [entry for entry in entries if entry.dataset in OWN_DATA]:
         for name in (RECOMMENDATION, *(f"{kind}_{STRICT}" for kind in BREAKDOWNS)):
-            document.drop_table(name)  # unless it is added below
+            document.drop(name)  # unless it is added below
     if ranked := rankings(on_own_data):
-        document.add_table(_opening(request, ranked, guard, [*warnings, *missing_note(request, all_entries)]), True)
+        report.add_recommendation(ranked)
         outputs = _with_breakdowns_first(outputs, best_of(ranked).entry)
     for output in outputs:
-        entries = _entries_of(output, request, all_entries)
-        advice = [*warnings, *missing_note(request, entries), *other_settings_notes(entries, unshown)]
-        for protocol in _protocols(output):
-            view = View(output, entries, protocol or STRICT, request.ours or experiment.reference, guard, request.ours)
-            name, title = "_".join(filter(None, [output.name, protocol])), output.title or output.name
-            named = f"{RELEASED} and {STRICT}" if output.kind == "published" else protocol
-            setting = _setting(request, entries, named)
-            if table := TABLES[output.kind](view) if output.kind in TABLES and entries else None:
-                notes = [*_notes(table, view), *tuned_notes(request, entries), *advice]
-                table = replace(table, name=name, title=title, context=setting, protocol=protocol, notes=notes)
-                document.add_table(table, output.show)
-            elif output.kind in BREAKDOWNS:
-                document.drop_table(name)
-            if output.kind in FIGURES and any(view.rows(entry) for entry in entries):
-                plot = Plot(name, title, _plot_context(setting, view), protocol, scale(entries))
-                document.add_plot(plot, FIGURES[output.kind], view)
-            elif output.kind in FIGURES or not entries:
-                document.empty.append(name)
+        report.add_output(output)
+
+    everything = report.view(Output(name="setup", kind="summary"))
+    document.setup = setup_sections(everything.entries, everything.name_in_notes, request)
+    document.bibliography = bibliography(entry.method for entry in entries)
     return document

@@ -1,4 +1,4 @@
-"""What a caption says of the shots: how many there are, whose they are, and how many images that gave a class."""
+"""What a report says of the training images: how many shots, whose they are, and how many images a class had."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -6,6 +6,7 @@ from statistics import fmean
 from ffscil.io.console import shots_in_words
 from ffscil.plan import OWN, SHOT_RULE
 from ffscil.runs.record import Record
+from ffscil.tasks import Task
 
 WHOSE = {"shared": "shared by all clients", OWN: "each client's own"}
 
@@ -18,18 +19,39 @@ def _images_of_a_class(records: Sequence[Record]) -> str:
     return f"{min(counts)} to {max(counts)} distinct images per novel class, {fmean(counts):.0f} on average"
 
 
-def describe_shots(records: Sequence[Record]) -> str:
-    """Describe each kind of shots among these runs, as in "5-shot (shared by all clients: 5 distinct images ...)"."""
+def _by_kind(records: Sequence[Record]) -> dict[tuple[int | str, str], list[Record]]:
+    """Group runs by their number of shots and by whose they are."""
     kinds: dict[tuple[int | str, str], list[Record]] = {}
     for record in records:
-        kinds.setdefault((record.settings["shots"], record.settings[SHOT_RULE]), []).append(record)
-    parts = []
-    for (shots, rule), alike in kinds.items():
-        if shots == "all":
-            parts.append(shots_in_words(shots))
-            continue
-        whose = WHOSE.get(rule, "divided among the clients")
-        if all(record.clients == 1 for record in alike):
-            whose = "on one client"
-        parts.append(f"{shots_in_words(shots)} ({whose}: {_images_of_a_class(alike)})")
+        rule = record.settings[SHOT_RULE]
+        whose = "on one client" if record.clients == 1 else WHOSE.get(rule, "divided among the clients")
+        kinds.setdefault((record.settings["shots"], whose), []).append(record)
+    return kinds
+
+
+def describe_shots(records: Sequence[Record]) -> str:
+    """Describe each kind of shots among these runs, as in "5-shot (shared by all clients: 5 distinct images ...)"."""
+    parts = [
+        shots_in_words(shots) + ("" if shots == "all" else f" ({whose}: {_images_of_a_class(alike)})")
+        for (shots, whose), alike in _by_kind(records).items()
+    ]
     return " and ".join(dict.fromkeys(parts))
+
+
+def describe_shots_briefly(records: Sequence[Record]) -> str:
+    """Describe the shots for a paper's caption, as in "5-shot and 1-shot (each client's own)"."""
+    by_owner: dict[str, list[str]] = {}
+    for shots, whose in _by_kind(records):
+        by_owner.setdefault("" if shots == "all" else f" ({whose})", []).append(shots_in_words(shots))
+    return " or ".join(" and ".join(dict.fromkeys(kinds)) + whose for whose, kinds in by_owner.items())
+
+
+def describe_images(record: Record) -> str:
+    """Count the distinct training images that a run's drawn clients held, in its base classes and in its novel ones."""
+
+    def span(tasks: Sequence[Task]) -> str:
+        counts = [count for task in tasks for count in record.distinct_images(task) if count] or [0]
+        return f"{max(counts):,}" if min(counts) == max(counts) else f"{min(counts):,} to {max(counts):,}"
+
+    base, *later = record.shape.tasks
+    return f"{span([base])} images of a base class and {span(later)} of a novel class"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib import font_manager  # its font has the letters that Pillow's own lacks
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from ffscil.errors import UserError
 from ffscil.images.cache import printable
@@ -19,9 +19,10 @@ from ffscil.io.console import counted
 from ffscil.io.plain_text import write_csv
 from ffscil.plan import OPERATIONAL
 from ffscil.protocol.metrics import STRICT
-from ffscil.reporting.ranking import Candidate
+from ffscil.reporting.render.delivery import SIGNATURE
 from ffscil.reporting.render.document import Sheet
-from ffscil.reporting.sampling import OWN_DATA, breakdown_of, test_images
+from ffscil.reporting.sources.entry import OWN_DATA, breakdown_of, test_images
+from ffscil.reporting.statistics.ranking import Candidate
 from ffscil.runs.on_disk import is_named, read_if_present
 from ffscil.runs.record import Record
 
@@ -56,7 +57,7 @@ def _data_of(candidate: Candidate, record: Record, data: str | None) -> Dataset:
 
 
 def _mistakes(record: Record, stored: Sequence[tuple[int, int]], dataset: Dataset) -> tuple[list[Mistake], ImageSource]:
-    """With the commonest pair of classes first."""
+    """List the mistakes, with the commonest pair of classes first, and give the images that they are among."""
     part = dataset.train if record.settings["tuning.enabled"] else dataset.test
     if any(row >= len(part.labels) or part.labels[row] == UNUSED for row, _ in stored):
         raise UserError(f"The record of {record.run} is damaged: it lists a wrong image that is no test image.")
@@ -69,7 +70,7 @@ def _mistakes(record: Record, stored: Sequence[tuple[int, int]], dataset: Datase
 
 
 def _fitted(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
-    """Shortened in the middle, since names often differ at either end."""
+    """Shorten a text in the middle, since names often differ at either end."""
     text = " ".join(text.split())
     shown, keep = text, min(len(text) // 2, width // 4)
     while font.getlength(shown) > width and keep > 0:
@@ -89,12 +90,13 @@ def _drawn(mistakes: Sequence[Mistake], images: ImageSource, heading: str) -> by
         for line, (start, text, colour) in enumerate([*lines, ("", os.path.basename(one.file), "dimgray")]):
             text = start + _fitted(text, font, SIDE - int(font.getlength(start)))
             pen.text((left, upper + SIDE + 2 + line * LINE), text, colour, font)
-    sheet.save(content := io.BytesIO(), "png")
+    (signature := PngImagePlugin.PngInfo()).add_text("Software", SIGNATURE)
+    sheet.save(content := io.BytesIO(), "png", pnginfo=signature)
     return content.getvalue()
 
 
 def wrong_images(candidate: Candidate, data: str | None) -> Sheet:
-    """Of the first seed that lists any. Where there is nothing to show, the sheet has no files, and says why."""
+    """Show the mistakes of the first seed that lists any. With none to show, the sheet has no files and says why."""
     records = list(candidate.entry.records.values())
     for record in records:
         if (breakdown := breakdown_of(record)) and breakdown.mistakes:

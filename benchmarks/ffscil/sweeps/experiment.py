@@ -29,6 +29,7 @@ from ffscil.sweeps.request_checks import check_method_settings, check_size, chec
 from ffscil.sweeps.tuned import Tuned
 
 Names = Annotated[list[str], Field(max_length=limits.LIST_ITEMS)]
+Paragraph = Annotated[str, AfterValidator(lambda text: " ".join(text.split()))]  # however the file breaks its lines
 GivenGrid = Annotated[dict[str, Any], AfterValidator(checked_grid)]
 
 
@@ -37,6 +38,7 @@ class Variant(Section):
 
     name: str = Field(min_length=1)
     label: str = ""  # in tables; the name if empty
+    latex_label: str = ""  # in LaTeX tables, in place of the label; it is not escaped, so it may hold mathematics
     group: str = ""  # a heading above it
     dataset: str = ""
     methods: Names = Field(default=[])  # if empty, the experiment's
@@ -52,16 +54,16 @@ class Variant(Section):
 
     @property
     def origin(self) -> "Variant":
-        """The variant as the file has it, before its grid was spelt out."""
+        """Give the variant as the file has it, before its grid was spelt out."""
         return self._origin or self
 
     @property
     def point(self) -> dict[str, Any]:
-        """Its value of each setting that a grid sweeps."""
+        """Give its value of each setting that a grid sweeps."""
         return self._point
 
     def at(self, point: dict[str, Any]) -> "Variant":
-        """The variant at one point of its grid."""
+        """Make the variant at one point of its grid."""
         if not point:
             return self
         own_label = self.label or ("" if self.name == "default" else self.name)
@@ -86,7 +88,7 @@ class Output(Section):
     kind: Literal[
         "sessions", "summary", "ablation", "times", "costs", "client-memory", "server-memory", "published",
         "paired", "curves", "heatmap", "bytes", "partition", "grid", "classes", "sites", "confusions",
-        "add-ons", "upload-bytes", "epsilon", "fcil",
+        "add-ons", "upload-bytes", "epsilon", "fcil", "loss", "confusion-matrix",
     ]  # fmt: skip
     title: str = ""
     variants: Names = Field(default=[])  # if empty, all
@@ -100,10 +102,12 @@ class Output(Section):
     by_backbone: bool = False  # the rows of a sessions table are grouped under their backbone
     show: bool = False  # on the terminal too
     setting: str = ""  # on the horizontal axis of a grid; if empty, the first that is swept
-    note: str = ""  # what a reader must know: under a table, or in a figure's caption
+    axis: str = ""  # the name of that axis; if empty, it is made from the setting's
+    note: Paragraph = ""  # what a reader must know: under a table, or in a figure's caption
+    details: Paragraph = ""  # what the appendix says of this table or figure
 
     def over(self, variants: Sequence[Variant]) -> "Output":
-        """The output for variants whose grids are spelt out. It raises ValueError if it cannot show them."""
+        """Make the output for variants whose grids are spelt out, or raise ValueError if it cannot show them."""
         names = self.variants or dict.fromkeys(variant.origin.name for variant in variants)
         shown = [variant for name in names for variant in variants if variant.origin.name == name]
         if self.kind != "grid":
@@ -143,7 +147,7 @@ class Experiment(Section):
         return [find_method(name).info for name in names if name]
 
     def with_grids_spelt_out(self) -> Self:
-        """With a variant for each point, which is all that sweeps and reports need to know of a grid."""
+        """Make a variant of each point, which is all that sweeps and reports need to know of a grid."""
         variants = self._points_as_variants()
         outputs = [output.over(variants) for output in self.outputs]
         return self.model_copy(update={"grid": {}, "variants": variants, "outputs": outputs})
@@ -240,7 +244,7 @@ class Request:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     arguments: Sequence[str] = ()  # further words that a command needs to make the same runs
     ours: str | None = None  # the method of the last row, which replaces the experiment's `reference`
-    tuned: Mapping[str, Tuned] = field(default_factory=dict)  # by method
+    tuned: Sequence[Tuned] = ()  # at most one for each method and data set
 
     @property
     def name(self) -> str:
@@ -251,7 +255,7 @@ class Request:
         return not _is_path(self.source)
 
     def with_stated_seed(self) -> Self:
-        """With a `seed` among the settings taken as `--seeds` would be. The command's seeds win over the file's."""
+        """Take a `seed` among the settings as `--seeds` would be taken. The command's seeds win over the file's."""
         overrides, settings = with_dotted_keys(self.overrides), with_dotted_keys(self.experiment.settings)
         seeds = stated_seeds(self.seeds, overrides)
         if "seed" in overrides or "seed" not in settings:
@@ -261,6 +265,28 @@ class Request:
             return replace(self, seeds=of_file)
         del settings["seed"]  # or captions would name it
         return replace(self, experiment=self.experiment.model_copy(update={"settings": settings}))
+
+    def _method_names(self) -> list[str]:
+        return list(dict.fromkeys(method.name for variant in self.variants() for method in self.methods_of(variant)))
+
+    def including_ours(self) -> Self:
+        """Add `--ours` to the command's list of methods, or else to the experiment's. A variant's list stays."""
+        if not self.ours:
+            return self
+        ours, experiment = find_method(self.ours).info.name, self.experiment
+        request = replace(self, ours=ours)
+        if self.methods and ours not in request._method_names():
+            request = replace(request, methods=[*self.methods, ours])
+        elif experiment.methods and ours not in request._method_names():
+            methods = [*experiment.methods, ours]
+            request = replace(request, experiment=experiment.model_copy(update={"methods": methods}))
+        if ours not in request._method_names():
+            others = ", ".join(replace(request, methods=())._method_names())
+            raise UserError(
+                f"--ours {ours} has no row in the experiment {self.name}, whose variants each list their own methods: "
+                f"{others}. Name one of those, or add a variant for {ours} to an experiment file of your own."
+            )
+        return request
 
     def wanted_seeds(self, variant: Variant) -> list[int]:
         stated = [self.overrides["seed"]] if "seed" in self.overrides else []
@@ -293,13 +319,30 @@ class Request:
             | with_dotted_keys(variant.settings)
         )
 
+    def tuned_for_method(self, method: str) -> list[Tuned]:
+        return [tuned for tuned in self.tuned if tuned.method == method]
+
+    def tuned_for(self, method: str, dataset: str) -> Tuned | None:
+        """Find the choice that was made on this data set. A method's only choice holds on every data set."""
+        choices = self.tuned_for_method(method)
+        if len(choices) < 2:
+            return next(iter(choices), None)
+        for tuned in choices:
+            if tuned.dataset == dataset:
+                return tuned
+        others = ", ".join(tuned.dataset for tuned in choices)
+        raise UserError(
+            f"--tuned gives {method} a choice for each of {others}, but none for {dataset}. Tune it with --dataset "
+            f"{dataset} and add that file, or give one file for all data sets."
+        )
+
     def plan(self, variant: Variant, method: MethodInfo, seed: int) -> RunPlan:
         """A setting of the experiment's or the user's under `method.` applies to the methods that have it."""
         dataset, profile = self.dataset_of(variant), find_profile(self.profile)
         known = default_settings(method, profile, dataset)
         # A tuned choice stands where a preset would, below every stated setting.
-        tuned = self.tuned[method.name].overrides if method.name in self.tuned else {}
-        given = tuned | self.stated_settings(variant)
+        tuned = self.tuned_for(method.name, dataset)
+        given = (tuned.overrides if tuned else {}) | self.stated_settings(variant)
         if rule := self.experiment.benchmark_shots:
             given = shot_rule(replace(profile, benchmark_shots=rule), dataset, given) | given
 
@@ -317,7 +360,7 @@ class Request:
         check_method_settings(self)
 
     def plans(self) -> list[RunPlan]:
-        """Each run once, however many variants share it."""
+        """Plan each run once, however many variants share it."""
         self.check()
         return list({plan.command: plan for plan in self._all_plans()}.values())
 

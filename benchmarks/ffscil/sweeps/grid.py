@@ -13,7 +13,7 @@ Grid = dict[str, list[Any]]
 
 
 def checked_grid(given: Mapping[str, Any]) -> Grid:
-    """Under dotted keys, in the file's order. It raises ValueError, as the validators of an experiment do."""
+    """Put a grid under dotted keys, in the file's order. A mistake raises ValueError, as pydantic expects."""
     grid = with_dotted_keys(given)
     for key, values in grid.items():
         if key == "seed":
@@ -41,7 +41,7 @@ def point_count(grid: Grid) -> int:
 
 
 def points(grid: Grid) -> list[dict[str, Any]]:
-    """Every combination of values. The last setting changes fastest."""
+    """List every combination of values. The last setting changes fastest."""
     return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
 

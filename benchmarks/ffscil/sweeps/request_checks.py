@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def stated_seeds(seeds: Sequence[int], settings: Mapping[str, Any]) -> list[int]:
-    """Those of --seeds, or the `seed` among the settings. Empty if neither names one."""
+    """List the seeds of --seeds, or the `seed` among the settings, or none if neither names one."""
     limits.require_at_most(len(seeds), limits.SEEDS, "seeds", "--seeds", "Give fewer.")
     if "seed" not in settings:
         return list(seeds)
@@ -65,7 +65,7 @@ def check_method_settings(request: Request) -> None:
 
 
 def idle_settings(request: Request) -> list[str]:
-    """The command's settings that none of the methods to be run has."""
+    """List the command's settings that none of the methods to be run has."""
     usual = request.methods or request.experiment.methods or usual_method_names()
     known = _method_keys(_methods_of_variants(request, usual))
     return [key for key in with_dotted_keys(request.overrides) if key.startswith("method.") and key not in known]

@@ -24,18 +24,18 @@ CHECKSUM = "checksum"  # in each row, of that row and all before it
 
 
 def events(history: History) -> Iterator[dict[str, float]]:
-    """What to log, in the order that it happened. A longer history only adds to the end."""
+    """List what to log, in the order that it happened. A longer history only adds to the end."""
     rounds: dict[tuple[int, int], int] = {}
     up = down = 0
     for task in range(len(history.sessions) + 1):
         for exchange in (exchange for exchange in history.exchanges if exchange.task == task):
             up, down = up + exchange.bytes_up, down + exchange.bytes_down
-            figures = {f"loss/{name}": value for name, value in exchange.losses.items()}
-            figures |= {
+            values = {f"loss/{name}": value for name, value in exchange.losses.items()}
+            values |= {
                 f"bytes/{exchange.phase}/up": exchange.bytes_up,
                 f"bytes/{exchange.phase}/down": exchange.bytes_down,
             }
-            yield {"round": rounds.setdefault((task, exchange.round), len(rounds) + 1), "task": task} | figures
+            yield {"round": rounds.setdefault((task, exchange.round), len(rounds) + 1), "task": task} | values
         if task < len(history.sessions):
             yield {"session": task, "traffic/up": up, "traffic/down": down, "traffic/total": up + down} | {
                 f"{protocol}/{name}": value
@@ -71,7 +71,7 @@ def run_config(method: str, profile: str, dataset: str, settings: dict[str, Any]
 
 
 def curve_id(record: Record) -> str:
-    """Equal for just those records that a report averages in one row: they differ in their seed alone."""
+    """Hash a record so that just those agree which a report averages in one row: they differ in their seed alone."""
     built_in = built_in_methods().get(record.method)
     method = built_in.info if built_in else MethodInfo(record.method, record.label, record.method_version)
     # Defaults are left out, so that a setting that is added later splits no curve.
@@ -89,7 +89,7 @@ def curve_id(record: Record) -> str:
 
 
 def curve_name(record: Record) -> str:
-    """For legends. The id at its end keeps curves apart that differ in what the words leave out, such as the data."""
+    """Name a curve for legends. Its id keeps apart curves that differ in what the words leave out, such as the data."""
     shots = shots_in_words(record.settings["shots"])
     parts = [record.label, describe(record.variant), record.dataset, shots, record.profile]
     return f"{', '.join(filter(None, parts))} [{curve_id(record)[:8]}]"
@@ -97,15 +97,20 @@ def curve_name(record: Record) -> str:
 
 def table_cells(table: Table) -> tuple[list[str], list[list[Any]]]:
     """wandb's tables have only columns, so the blocks' headings, the caption and the notes become columns."""
-    from ffscil.reporting.render.table import Number
+    from ffscil.reporting.render.formats import shown
+    from ffscil.reporting.render.table import Cell, Number
 
-    columns, rows = table.flat_headings(), []
-    for row in table.rows:
-        rows.append([(cell.mean if cell.values else None) if isinstance(cell, Number) else cell for cell in row])
+    def value(cell: Cell) -> Any:
+        if isinstance(cell, Number):
+            return cell.mean if cell.values else None
+        return cell if isinstance(cell, bool) else str(shown(cell))
+
+    columns, rows = list(map(str, table.flat_headings())), [list(map(value, row)) for row in table.rows]
     if any(block.heading for block in table.blocks):
-        headings = [block.heading for block in table.blocks for _ in block.rows]
+        headings = [str(block.heading) for block in table.blocks for _ in block.rows]
         columns, rows = ["Block", *columns], [[heading, *row] for heading, row in zip(headings, rows, strict=True)]
-    return [*columns, "Caption", "Notes"], [[*row, table.caption, " ".join(table.notes)] for row in rows]
+    notes = " ".join([*table.marks_legend, *table.notes])
+    return [*columns, "Caption", "Notes"], [[*row, table.caption, notes] for row in rows]
 
 
 def report_row(document: Document, folder: Path) -> dict[str, Any]:
@@ -117,13 +122,14 @@ def report_row(document: Document, folder: Path) -> dict[str, Any]:
     prefix = "".join(letter if letter.isalnum() or letter == "-" else "_" for letter in document.title)
     row: dict[str, Any] = {}
     contents: list[Any] = []
-    for content in (item.content for item in document.items):
+    for item in document.items:
+        content = item.content
         if isinstance(content, Table):
             columns, rows = table_cells(content)
             row[f"tables/{prefix}-{content.name}"] = wandb.Table(columns, rows, allow_mixed_types=True)
             contents.append([columns, rows])
         else:
-            path, caption = folder / f"{content.name}.png", f"{content.title}. {content.context}"
+            path, caption = folder / item.path_of(f"{content.name}.png"), f"{content.title}. {content.context}"
             row[f"figures/{prefix}-{content.name}"] = wandb.Image(str(path), caption=caption)
             contents.append([caption, hash_file(path)])
     return row | {CHECKSUM: hash_json([list(row), contents])}

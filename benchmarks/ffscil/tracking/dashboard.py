@@ -5,7 +5,7 @@ from typing import Any
 
 from ffscil.errors import UserError
 from ffscil.protocol.metrics import PROTOCOLS, SESSION_METRICS
-from ffscil.reporting.tables.accuracy import METRIC_NAMES
+from ffscil.reporting.names import METRIC_NAMES
 from ffscil.tracking.project import FINISHED, UNFINISHED, Mirror, Project, client, is_disabled, is_offline, project_name
 
 VIEW = "ffscil"  # its name, and the end of its address
@@ -73,20 +73,22 @@ def build_workspace(entity: str, project: str, reports: Sequence[Mirror] = ()) -
 
 
 def _save_over_earlier(workspace: Any) -> str:
-    """The library would draw a random name for each new view. Under a fixed one, the earlier view can be found."""
+    """Save the view under one fixed name, so that a project has one dashboard however often it is saved."""
+    # The library draws a random name for a new view and cannot list views, so no public interface would find it again.
     workspace._internal_name = f"nw-{VIEW}-v"
     try:
-        earlier = type(workspace).from_url(workspace.url)
+        saved = type(workspace).from_url(workspace.url)
     except ValueError as error:
         if "not found" not in str(error):
             raise
-    else:
-        workspace._internal_id = earlier._internal_id
-    return workspace.save().url
+        return workspace.save().url
+    saved.sections, saved.settings = workspace.sections, workspace.settings
+    saved.runset_settings = workspace.runset_settings
+    return saved.save().url
 
 
 def save_dashboard(entity: str | None) -> str:
-    """The saved workspace's address."""
+    """Save the workspace, and return its address."""
     try:
         if is_offline() or is_disabled():
             raise RuntimeError("wandb is offline or disabled by WANDB_MODE or its settings")

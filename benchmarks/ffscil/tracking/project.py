@@ -24,7 +24,7 @@ def project_name() -> str:
 
 
 def client() -> Any:
-    """The wandb module, with its error reports and usage telemetry off unless the user has switched them on."""
+    """Import wandb, with its error reports and usage telemetry off unless the user has switched them on."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
@@ -40,7 +40,7 @@ def is_disabled() -> bool:
 
 
 def require_account() -> Any:
-    """The wandb module, if it can work without asking for a login."""
+    """Import wandb, if it can work without asking for a login."""
     wandb = client()
     if not (is_offline() or is_disabled() or wandb.login(prompt=False, verify=False)):
         raise RuntimeError("no account is set up; run `wandb login`, or set WANDB_MODE=offline")
@@ -63,19 +63,19 @@ class Mirror:
 
 
 def _own_summary(summary: dict[str, Any]) -> dict[str, Any]:
-    """Without what the client derives from the rows."""
+    """Leave out of a summary what the client derives from the rows."""
     return {key: value for key, value in summary.items() if key == CHECKSUM or key.startswith("avg/")}
 
 
 class Project:
-    """On the service, which is asked each time, since people delete runs there and other machines add some."""
+    """A project on the service. It is asked each time, since people delete runs there and other machines add some."""
 
     def __init__(self, entity: str | None = None) -> None:
         self.api = require_account().Api(timeout=TIMEOUT_SECONDS)
         self.entity = entity or self.api.settings["entity"] or self.api.default_entity
 
     def find(self, **config: Any) -> list[Mirror]:
-        """The runs, oldest first, whose config has any one of these values."""
+        """List the runs, oldest first, whose config has any one of these values."""
         filters = {"$or": [{f"config.{key}": value} for key, value in config.items()]}
         self.api.flush()
         try:
@@ -117,7 +117,7 @@ class OfflineProject:
 
 
 def open_run(mirror: Mirror, folder: Path) -> Any:
-    """The client's run, new or resumed, with the mirror's config and tags."""
+    """Open the client's run, new or resumed, with the mirror's config and tags."""
     wandb = client()
     run = wandb.init(
         project=project_name(),

@@ -54,12 +54,12 @@ class _Followed:
 
 
 def _rows_held(mirror: Mirror, rows: Rows) -> int:
-    """By its checksum, since the client's own `step` does not tell where a resumed run stands."""
+    """Count a mirror's rows by its checksum, since the client's `step` does not tell where a resumed run stands."""
     return next((count for count, row in enumerate(rows, 1) if row[CHECKSUM] == mirror.checksum), 0)
 
 
 def _resumable(mirrors: list[Mirror], rows: Rows) -> Mirror:
-    """The mirror that holds the longest start of these rows, or else a new one: wandb cannot take rows back."""
+    """Find the mirror that holds the longest start of these rows, or make one: wandb cannot take rows back."""
     fitting = [mirror for mirror in mirrors if mirror.checksum is None or _rows_held(mirror, rows)]
     return max(fitting, key=lambda one: (_rows_held(one, rows), one.config["status"] == FINISHED), default=Mirror())
 
@@ -93,7 +93,7 @@ class Tracker:
                         followed.run.finish(code)
 
     def log(self, history: History) -> None:
-        """A run's progress. Offline nobody can watch it and the client cannot resume, so it waits for the end."""
+        """Send a run's progress. Offline nobody can watch it and the client cannot resume, so it waits for the end."""
         followed = self._followed
         if isinstance(history, Record):
             self.summarise(history)
@@ -112,7 +112,7 @@ class Tracker:
                 self._send(followed, rows)
 
     def summarise(self, record: Record) -> None:
-        """Completes the mirror of a finished run, which then counts in its curve."""
+        """Complete the mirror of a finished run, which then counts in its curve."""
         followed = self._followed
         if followed and not followed.given_up:
             with self._guarded(followed):
@@ -164,7 +164,7 @@ class Tracker:
         return [one for one in mirrors if not one.is_running or one.config.get("results_id") == self._results_id]
 
     def _updated(self, mirror: Mirror, followed: _Followed, config: dict[str, Any], earlier: list[Mirror]) -> Mirror:
-        """It stays in every experiment that has had the run. wandb gives a run one group, so tags name them all."""
+        """Update a mirror, keeping every experiment that has had the run. wandb has one group, so tags name them."""
         experiments = [name for one in earlier for name in one.config.get("experiments", [])]
         if self.experiment != NO_EXPERIMENT or not experiments:
             experiments.append(self.experiment)

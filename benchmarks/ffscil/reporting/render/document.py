@@ -1,25 +1,39 @@
-"""A report's tables and figures, and writing them to a folder."""
+"""A report's tables, figures and appendix, and the place of each file in its folder."""
 
 import io
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import product
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from ffscil.errors import UserError
-from ffscil.io.files import require_writable, write_atomic
-from ffscil.reporting.figures import STYLE
+from ffscil.io.console import some_of
+from ffscil.protocol.metrics import RELEASED
+from ffscil.reporting.figures.style import STYLE
+from ffscil.reporting.render.delivery import SIGNATURE, signed, write_files
 from ffscil.reporting.render.formats import as_csv, as_markdown
-from ffscil.reporting.render.latex import as_latex
+from ffscil.reporting.render.latex import as_latex, as_tabular
+from ffscil.reporting.render.latex_text import label, unnumbered
 from ffscil.reporting.render.page import as_html
-from ffscil.reporting.render.table import Table
+from ffscil.reporting.render.paper import (
+    Paragraph,
+    Section,
+    appendix_as_latex,
+    appendix_as_markdown,
+    figure_float,
+    whole_paper,
+)
+from ffscil.reporting.render.table import Spread, Style, Table
 
-TABLE_FORMATS = {"tex": as_latex, "csv": as_csv, "md": as_markdown}
+TABLE_SUFFIXES = ("tex", "csv", "md")
+INTERVALS, TABULAR = "intervals", "tabular"  # folders, as RELEASED is
+PICTURE_METADATA: dict[str, dict[str, Any]] = {
+    "pdf": {"Creator": SIGNATURE, "CreationDate": None},
+    "png": {"Software": SIGNATURE},
+}
 
 
 @dataclass(frozen=True)
@@ -28,13 +42,36 @@ class Plot:
     title: str
     context: str
     protocol: str | None
-    scale: str  # the data and the profile
+    scale: str = ""  # the data and the profile, for the picture's alternative text
+    short_context: str = ""  # for a paper's caption; if it is empty, that has `context`
 
 
 @dataclass(frozen=True)
 class Item:
+    """A table or a figure, with its files by name."""
+
     content: Table | Plot
     files: dict[str, bytes]
+    is_main: bool = False
+
+    def path_of(self, name: str) -> str:
+        """Keep at the top of the folder what a paper most likely needs."""
+        if name.startswith(f"{TABULAR}/"):
+            return name
+        if self.content.protocol == RELEASED:
+            return f"{RELEASED}/{name}"
+        if name.startswith(f"{self.content.name}_ci.") and not self.is_main:
+            return f"{INTERVALS}/{name}"
+        return name
+
+    @property
+    def float_path(self) -> str:
+        name = self.content.name
+        return self.path_of(f"{name}.tex" if isinstance(self.content, Table) else f"{name}_figure.tex")
+
+    @property
+    def label(self) -> str:
+        return label("tab" if isinstance(self.content, Table) else "fig", self.content.name)
 
 
 @dataclass(frozen=True)
@@ -49,53 +86,83 @@ class Sheet:
 class Document:
     title: str
     about: str
+    style: Style = field(default_factory=Style)
     items: list[Item] = field(default_factory=list)
-    headline: list[Table] = field(default_factory=list)  # for the terminal
-    empty: list[str] = field(default_factory=list)  # the names of outputs that have no run to show
+    setup: list[Section] = field(default_factory=list)  # the appendix, but for the notes on single tables
+    bibliography: str = ""
     sheet: Sheet | None = None
     stale: list[str] = field(default_factory=list)  # files that this report would write if its runs allowed
+    _titles_of_notes: dict[str, list[str]] = field(default_factory=dict)
 
-    def add_table(self, table: Table, show: bool = False) -> None:
-        readable, files = table.for_readers(), {}
-        for intervals, name in ((False, table.name), (True, f"{table.name}_ci")):
-            for suffix, render in TABLE_FORMATS.items():
-                files[f"{name}.{suffix}"] = render(table if suffix == "csv" else readable, intervals).encode()
-        self.items.append(Item(readable, files))
-        if show:
-            self.headline.append(readable)
+    @property
+    def headline(self) -> list[Table]:
+        """List the tables that the terminal shows."""
+        return [item.content for item in self.items if item.is_main and isinstance(item.content, Table)]
 
-    def drop_table(self, name: str) -> None:
-        self.stale += [f"{name}{ending}.{suffix}" for ending in ("", "_ci") for suffix in TABLE_FORMATS]
+    def add_table(self, table: Table, show: bool = False, details: Iterable[str] | None = None) -> None:
+        """Add a table in every format. The appendix gets its `details`, or else all of its notes."""
+        styled = table.in_style(self.style)
+        readable = styled.for_readers()
+        texts = {}
+        forms: list[tuple[str, Spread]] = [(table.name, self.style.spread), (f"{table.name}_ci", "ci")]
+        for name, spread in forms:
+            texts[f"{name}.tex"] = as_latex(replace(styled, name=name), spread)
+            texts[f"{name}.csv"] = as_csv(table, spread)
+            texts[f"{name}.md"] = as_markdown(readable, spread)
+        texts[f"{TABULAR}/{table.name}.tex"] = as_tabular(styled, self.style.spread)
+        self.items.append(Item(readable, {name: signed(name, text) for name, text in texts.items()}, show))
+        self.add_notes(table.title, [*table.lead, *(table.notes if details is None else details)])
+
+    def add_notes(self, title: str, notes: Iterable[str]) -> None:
+        """Keep notes on the table or figure of this title for the appendix, where each stands once."""
+        for note in notes:
+            self._titles_of_notes.setdefault(note, []).append(unnumbered(title))
 
     def add_plot(self, plot: Plot, draw: Callable[[Any], Figure], source: Any) -> None:
         files = {}
         with rc_context(STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")
             figure = draw(source)
-            # On the figure itself, since it may be pasted without its caption.
-            figure.suptitle(
-                ", ".join(filter(None, [plot.protocol and f"{plot.protocol} protocol", plot.scale])),
-                color="0.35",
-                wrap=True,
-            )
-            for suffix, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
-                figure.savefig(content := io.BytesIO(), format=suffix, dpi=220, metadata=metadata)
+            for suffix, metadata in PICTURE_METADATA.items():
+                figure.savefig(content := io.BytesIO(), format=suffix, dpi=200, metadata=metadata)
                 figure.set_layout_engine("none")  # laid out once, for both files
                 files[f"{plot.name}.{suffix}"] = content.getvalue()
+        name = f"{plot.name}_figure.tex"
+        caption = plot.short_context or plot.context
+        files[name] = signed(name, figure_float(plot.name, plot.title, caption, figure.get_figwidth()))
         self.items.append(Item(plot, files))
 
+    def drop(self, name: str) -> None:
+        """Have an earlier report's table or figure of this name removed, unless this report has it too."""
+        self.stale += [f"{name}{ending}.{suffix}" for ending in ("", "_ci") for suffix in TABLE_SUFFIXES]
+        self.stale += [f"{name}.pdf", f"{name}.png", f"{name}_figure.tex"]
+
+    @property
+    def appendix(self) -> list[Section]:
+        notes: dict[str, list[str]] = {}
+        for note, titles in self._titles_of_notes.items():
+            notes.setdefault(some_of(titles, 2, "; "), []).append(note)
+        paragraphs = [Paragraph(" ".join(own), titles) for titles, own in notes.items()]
+        return [*self.setup, Section("Notes on the tables and figures", paragraphs)] if notes else self.setup
+
+    def paper_files(self) -> dict[str, bytes]:
+        """Make the files that belong to the whole report."""
+        has_citations = self.style.citations and bool(self.bibliography)
+        items = sorted(self.items, key=lambda item: item.content.protocol == RELEASED)
+        texts = {
+            "paper.tex": whole_paper(self.title, {item.float_path: item.label for item in items}, has_citations),
+            "setup.tex": appendix_as_latex(self.appendix, self.title, has_citations),
+            "setup.md": appendix_as_markdown(self.appendix),
+        }
+        if self.bibliography:
+            texts["references.bib"] = self.bibliography
+        return {name: signed(name, text) for name, text in texts.items()}
+
     def write(self, folder: Path) -> None:
-        require_writable(folder, "--out")
-        try:
-            # An earlier report's file, of other data or settings, must not pass for this one's.
-            for name in (*self.stale, *(f"{name}.{suffix}" for name, suffix in product(self.empty, ("pdf", "png")))):
-                (folder / name).unlink(missing_ok=True)
-            for name, content in (file for item in self.items for file in item.files.items()):
-                write_atomic(folder / name, content)
-            for name, content in self.sheet.files.items() if self.sheet else ():
-                write_atomic(folder / name, content)
-            write_atomic(folder / "index.html", as_html(self))
-        except OSError as error:
-            raise UserError(
-                f"Cannot write the report to {folder}: {error.strerror}. Free some space, or change --out."
-            ) from error
+        files = {item.path_of(name): content for item in self.items for name, content in item.files.items()}
+        files |= self.paper_files() | (self.sheet.files if self.sheet else {})
+        files["index.html"] = as_html(self).encode()
+        # An earlier report's file, of other data or settings or in another place, must not pass for this one's.
+        names = {*self.stale, *(Path(path).name for path in files)}
+        places = (f"{place}{name}" for name in names for place in ("", f"{RELEASED}/", f"{INTERVALS}/", f"{TABULAR}/"))
+        write_files(folder, files, [path for path in places if path not in files])

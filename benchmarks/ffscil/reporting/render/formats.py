@@ -8,19 +8,37 @@ from itertools import zip_longest
 from tabulate import tabulate
 
 from ffscil.io.plain_text import markdown_text, write_csv
-from ffscil.reporting.render.table import CHECK, SEEDS, TIE, Cell, Number, Table
+from ffscil.reporting.render.table import CHECK, SEEDS, TIE, Cell, Name, Number, Spread, Table, group_rows, with_remark
 
 WIDTH = 120  # of running text on the terminal
+POINTER = "The report's setup.md has the protocol, the settings and the notes on each row."
+SPREAD_HEADINGS = {"ci": "ci95", "sd": "sd"}
 
 
-def plain(cell: Cell, intervals: bool = False) -> str:
+def plain(cell: Cell) -> str:
+    """Give a cell's text for a program to read."""
     if isinstance(cell, Number):
-        return cell.text + (f" ± {cell.interval_text}" if intervals and cell.interval_text else "")
+        return cell.text
     return cell if isinstance(cell, str) else "yes" if cell else "no"
 
 
+def shown(cell: Cell, spread: Spread = "") -> str:
+    """Give a cell's text for a person to read."""
+    if isinstance(cell, Name) and cell.is_ours:
+        return with_remark(cell, "ours")
+    if isinstance(cell, Number) and cell.spread_text(spread):
+        return f"{cell.text} ± {cell.spread_text(spread)}"
+    return plain(cell)
+
+
+def _notes_below(table: Table) -> list[str]:
+    if not table.short_context:
+        return table.notes
+    return [*filter(None, [" ".join([*table.key, *table.marks_legend]), table.authors_note]), *table.alerts, POINTER]
+
+
 def _csv_context(table: Table) -> dict[str, list[str]]:
-    """The columns that stand in for headings, caption and notes. New ones go last, so that no column moves."""
+    """Make the columns that stand in for headings, caption and notes. New ones go last, so that none moves."""
     blocks, count = table.blocks, len(table.rows)
     columns = {}
     if any(block.heading for block in blocks):
@@ -37,16 +55,17 @@ def _csv_context(table: Table) -> dict[str, list[str]]:
     return columns
 
 
-def as_csv(table: Table, intervals: bool = False) -> str:
-    doubled = [intervals and any(isinstance(cell, Number) for cell in cells) for cells in zip(*table.rows, strict=True)]
+def as_csv(table: Table, spread: Spread = "") -> str:
+    doubled = [any(isinstance(cell, Number) for cell in cells) for cells in zip(*table.rows, strict=True)]
 
-    def spread(pairs: Iterable[tuple[str, str]]) -> list[str]:
-        return [text for pair, both in zip(pairs, doubled, strict=True) for text in pair[: 1 + both]]
+    def flat(pairs: Iterable[tuple[str, str]]) -> list[str]:
+        """Keep the second text of a pair only for a column of numbers whose spread is asked for."""
+        return [text for pair, both in zip(pairs, doubled, strict=True) for text in pair[: 2 if both and spread else 1]]
 
     context = _csv_context(table)
-    rows = [[*spread((name, f"{name} ci95") for name in table.flat_headings()), *context]]
+    rows = [[*flat((name, f"{name} {SPREAD_HEADINGS.get(spread)}") for name in table.flat_headings()), *context]]
     for position, row in enumerate(table.rows):
-        cells = spread((plain(cell), cell.interval_text if isinstance(cell, Number) else "") for cell in row)
+        cells = flat((plain(cell), cell.spread_text(spread) if isinstance(cell, Number) else "") for cell in row)
         rows.append([*cells, *(column[position] for column in context.values())])
     file = io.StringIO()
     write_csv(file, rows)
@@ -58,20 +77,22 @@ def _grid(table: Table, rows: list[list[str]], headings: list[str], style: str) 
     return tabulate(rows, headings, style, disable_numparse=True, colalign=alignment)
 
 
-def as_markdown(table: Table, intervals: bool = False) -> str:
-    def shown(cell: Cell) -> str:
-        text = markdown_text(plain(cell, intervals))
-        if isinstance(cell, Number) and cell.tied:
-            return text + TIE
-        return f"**{text}**" if isinstance(cell, Number) and cell.best else text
+def as_markdown(table: Table, spread: Spread = "") -> str:
+    def marked(cell: Cell) -> str:
+        text = markdown_text(shown(cell, spread))
+        if not isinstance(cell, Number):
+            return text
+        if cell.second and table.style.second_best:
+            text = f"<ins>{text}</ins>"
+        return f"**{text}**" if cell.best else text + TIE * cell.tied
 
     rows = []
     for block in table.blocks:
         if block.heading:
             rows.append([f"*{markdown_text(block.heading)}*"] + [""] * (len(table.columns) - 1))
-        rows += [[shown(cell) for cell in row] for row in block.rows]
+        rows += [[marked(cell) for cell in row] for row in block.rows]
     grid = _grid(table, rows, [markdown_text(heading) for heading in table.flat_headings()], "pipe")
-    above, below = [table.caption], table.notes_below(intervals)
+    above, below = [table.caption], [*table.spread_notes(spread), *table.legend, *_notes_below(table)]
     if table.lead:
         above = [*table.lead, table.context]
     paragraphs = [*map(markdown_text, above), grid, *map(markdown_text, below)]
@@ -79,12 +100,12 @@ def as_markdown(table: Table, intervals: bool = False) -> str:
 
 
 def _narrow_headings(table: Table) -> list[str]:
-    """Where groups are needed, each stands in a few short lines above its first column."""
+    """Where groups are needed, put each in a few short lines above its first column."""
     headings = table.flat_headings()
     if headings == [column.heading for column in table.columns]:
         return headings
     lines: list[list[str]] = []
-    for level in table.group_rows():
+    for level in group_rows(table.columns):
         stacks = [
             textwrap.wrap(text, 12, break_long_words=False)
             for heading, span in level
@@ -95,11 +116,11 @@ def _narrow_headings(table: Table) -> list[str]:
 
 
 def as_text(table: Table) -> str:
-    grids = [
-        (f"{block.heading}\n" if block.heading else "")
-        + _grid(table, [[plain(cell) for cell in row] for row in block.rows], _narrow_headings(table), "simple")
-        for block in table.blocks
-    ]
+    spread, grids = table.style.spread, []
+    for block in table.blocks:
+        rows = [[shown(cell, spread) for cell in row] for row in block.rows]
+        grid = _grid(table, rows, _narrow_headings(table), "simple")
+        grids.append(f"{block.heading}\n{grid}" if block.heading else grid)
     above = [table.title, *table.lead, table.context] if table.lead else [table.caption]
     paragraphs = [textwrap.fill(text, WIDTH, break_on_hyphens=False) for text in above]
-    return "\n".join(["\n\n".join([*paragraphs, *grids]), *table.notes]) + "\n"
+    return "\n".join(["\n\n".join([*paragraphs, *grids]), *table.spread_notes(spread), *_notes_below(table)]) + "\n"

@@ -7,16 +7,15 @@ from typing import NamedTuple
 
 from ffscil.io.console import some_of
 from ffscil.protocol.metrics import STRICT
-from ffscil.reporting.collect import Entry, records_in, row_label
-from ffscil.reporting.render.table import Block, Column, Number, Row, Table
-from ffscil.reporting.sampling import breakdown_of, test_images
-from ffscil.reporting.statistics import sampling_error
-from ffscil.reporting.tables.accuracy import View, entry_in, name_in_notes, variant_headings
+from ffscil.reporting.names import variant_headings
+from ffscil.reporting.render.table import SEEDS, Block, Column, Name, Number, Row, Table
+from ffscil.reporting.sources.entry import Entry, breakdown_of, entry_in, records_in, test_images
+from ffscil.reporting.statistics.intervals import sampling_error
+from ffscil.reporting.view import View
 from ffscil.runs.record import Record
 
 PAIRS_SHOWN = 5  # for each method
 OWN_IMAGES, ITS_CLASSES = "its own images", "its classes"
-SITES_NOTE_START = "The clients are the data's own"  # the only sign of real sites in an older record
 
 
 class Count(NamedTuple):
@@ -29,7 +28,7 @@ Counts = Callable[[Record], dict[str, Count]]
 
 
 def accuracy_cell(counts: dict[int, Count]) -> Number:
-    """From each seed's count."""
+    """Turn each seed's count into an accuracy."""
     if not counts:
         return Number()
     error = sampling_error(fmean(one.correct for one in counts.values()), fmean(one.total for one in counts.values()))
@@ -45,9 +44,10 @@ def class_counts(record: Record) -> dict[str, Count]:
     }
 
 
-def has_real_sites(record: Record) -> bool:
+def names_sites(record: Record) -> bool:
+    """Tell whether the data names sites, for its training images or only for its test images."""
     breakdown = breakdown_of(record)
-    return bool(breakdown and breakdown.sites) or any(note.startswith(SITES_NOTE_START) for note in record.data_notes)
+    return record.has_real_sites or bool(breakdown and breakdown.sites)
 
 
 def site_counts(record: Record) -> dict[str, Count]:
@@ -71,7 +71,7 @@ def site_counts(record: Record) -> dict[str, Count]:
 
 
 def counts_by_name(entry: Entry | None, counts_of: Counts) -> dict[str, dict[int, Count]]:
-    """By class or site, and then by seed."""
+    """Arrange an entry's counts by class or site, and then by seed."""
     by_name: dict[str, dict[int, Count]] = {}
     for seed, record in entry.records.items() if entry else ():
         for name, count in counts_of(record).items():
@@ -79,8 +79,8 @@ def counts_by_name(entry: Entry | None, counts_of: Counts) -> dict[str, dict[int
     return by_name
 
 
-def _accuracy_by(view: View, counts_of: Counts, headings: Sequence[str], notes: list[str]) -> Table | None:
-    """A row for each class or site, a column for each method that has run, and a block for each variant."""
+def _accuracy_by(view: View, counts_of: Counts, headings: Sequence[str]) -> Table | None:
+    """Make a row for each class or site, a column for each method that has run, and a block for each variant."""
     methods = [entries for entries in view.by_method() if records_in(entries)]
     groups, blocks = view.by_variant(), []
     for group in groups:
@@ -92,13 +92,13 @@ def _accuracy_by(view: View, counts_of: Counts, headings: Sequence[str], notes: 
             images = Number([fmean(count.total for count in counts)], 0)
             rows.append([name, about, images, *(accuracy_cell(column.get(name, {})) for column in columns)])
         if rows:
-            blocks.append(Block(rows, ", ".join(variant_headings(group)) if len(groups) > 1 else "", ranked=False))
-    figures = [Column(row_label(entries), ("Accuracy after the last task (%)",)) for entries in methods]
-    return Table([*map(Column, headings), Column("Test images"), *figures], blocks, notes) if blocks else None
+            blocks.append(Block(rows, Name.joined(variant_headings(group)) if len(groups) > 1 else "", ranked=False))
+    accuracies = [Column(view.method_name(entries), ("Accuracy after the last task (%)",)) for entries in methods]
+    return Table([*map(Column, headings), Column("Test images"), *accuracies], blocks) if blocks else None
 
 
 def lacking_notes(view: View) -> list[str]:
-    older = [name_in_notes(entry, view) for entry in view.entries if not all(map(breakdown_of, entry.records.values()))]
+    older = [view.name_in_notes(entry) for entry in view.entries if not all(map(breakdown_of, entry.records.values()))]
     if not older:
         return []
     return [
@@ -108,14 +108,15 @@ def lacking_notes(view: View) -> list[str]:
 
 
 def classes_table(view: View) -> Table | None:
-    return _accuracy_by(view, class_counts, ["Class", "Task"], lacking_notes(view))
+    return _accuracy_by(view, class_counts, ["Class", "Task"])
 
 
 def sites_table(view: View) -> Table | None:
-    table = _accuracy_by(view, site_counts, ["Site", "Scored on"], lacking_notes(view))
+    table = _accuracy_by(view, site_counts, ["Site", "Scored on"])
     if table and any(ITS_CLASSES in str(row[1]) for row in table.rows):
+        table.key.append(f"{ITS_CLASSES}: all test images of the classes that the site held.")
         table.notes.append(
-            f"{ITS_CLASSES}: no test image is known to be this site's, so the figure is that of all test images of the "
+            f"{ITS_CLASSES}: no test image is known to be this site's, so the value is that of all test images of the "
             "classes that it held. It cannot show that the site's own images are harder. For that, fill the "
             "manifest's client column in the test rows too."
         )
@@ -130,7 +131,7 @@ class Confusion(NamedTuple):
 
 
 def confusions(entry: Entry) -> list[Confusion]:
-    """The commonest first. Classes go by name, since seeds may shuffle them."""
+    """List the confused pairs, the commonest first. Classes go by name, since seeds may shuffle them."""
     images: Counter[tuple[str, str]] = Counter()
     totals: Counter[str] = Counter()
     seeds = 0
@@ -155,14 +156,17 @@ def confusions_table(view: View) -> Table | None:
     rows: list[Row] = []
     flawless = []
     for entry in view.entries:
-        name, pairs = name_in_notes(entry, view), confusions(entry)[:PAIRS_SHOWN]
-        rows += [[name, one.true, one.answer, Number([one.images], 1), Number([one.percent], 1)] for one in pairs]
-        if not pairs and any(map(breakdown_of, entry.records.values())):
+        name, pairs, seeds = view.name_in_notes(entry), confusions(entry)[:PAIRS_SHOWN], Number([len(entry.records)], 0)
+        rows += [
+            [name, one.true, one.answer, Number([one.images], 1), Number([one.percent], 1), seeds] for one in pairs
+        ]
+        if not pairs and entry.records:
             flawless.append(name)
-    notes = [f"Each method's {PAIRS_SHOWN} commonest mistakes after the last task, as a mean over the seeds."]
+    key = f"Each method's {PAIRS_SHOWN} commonest mistakes after the last task, as a mean over its seeds."
+    notes = [key]
     if flawless:
         notes.append(f"No test image was wrong for {some_of(flawless)}.")
     if any(len(entry.records) > 1 and any(map(_is_cut_short, entry.records.values())) for entry in view.entries):
         notes.append("A run keeps only its commonest pairs, so a mean over seeds may be a little low.")
-    columns = [*map(Column, ["Method", "True class", "Taken for", "Images", "Share of the class (%)"])]
-    return Table(columns, [Block(rows, ranked=False)], notes + lacking_notes(view)) if rows else None
+    columns = [*map(Column, ["Method", "True class", "Taken for", "Images", "Share of the class (%)", SEEDS])]
+    return Table(columns, [Block(rows, ranked=False)], notes, key=[key]) if rows else None

@@ -8,18 +8,12 @@ from ffscil.io.paths import package_dir
 from ffscil.plan import RunPlan
 from ffscil.protocol import metrics
 from ffscil.registry import find_profile
-from ffscil.reporting.collect import Entry, records_in
-from ffscil.reporting.render.table import Block, Column, Number, Row, Table
-from ffscil.reporting.tables.accuracy import (
-    View,
-    average_cell,
-    backbone_names,
-    entry_name,
-    session_cells,
-    variant_headings,
-)
-from ffscil.reporting.tables.breakdowns import has_real_sites
-from ffscil.reporting.tables.costs import measured, total_bytes
+from ffscil.reporting.names import backbone_names, variant_headings
+from ffscil.reporting.render.table import Block, Column, Name, Number, Row, Table
+from ffscil.reporting.sources.entry import Entry, records_in, total_bytes
+from ffscil.reporting.tables.accuracy import average_cell, session_cells
+from ffscil.reporting.tables.costs import measured
+from ffscil.reporting.view import View
 from ffscil.settings import FederationSettings
 
 DATASET = "cifar100"
@@ -58,7 +52,7 @@ def published_finals() -> list[PublishedFinal]:
 
 
 def _partition(federation: FederationSettings) -> str:
-    """As the published rows name it. Empty for one that no paper uses."""
+    """Name a partition as the published rows do. One that no paper uses has no name."""
     rule = federation.base_images
     if rule != federation.few_shot_images:
         return ""
@@ -70,7 +64,7 @@ def _partition(federation: FederationSettings) -> str:
 
 
 def counterpart(plan: RunPlan) -> PublishedFinal | None:
-    """The figure for the same method, tasks, clients and partition, on CIFAR-100 or a profile's stand-in for it."""
+    """Find the result for the same method, tasks, clients and partition, on CIFAR-100 or a profile's stand-in."""
     settings, profile = plan.settings, find_profile(plan.profile)
     is_stand_in = profile.stand_in and plan.dataset == profile.dataset
     if settings.shots != "all" or settings.split.few_shot_tasks or not (plan.dataset == DATASET or is_stand_in):
@@ -98,11 +92,13 @@ DEFINITIONS = [
     "Traffic is all the bytes that the server and the clients sent each other in a run.",
 ]
 NOT_COMPARABLE = (
-    "A published figure is for the same numbers of tasks and clients and the same kind of partition, but on the full "
+    "A published result is for the same numbers of tasks and clients and the same kind of partition, but on the full "
     "CIFAR-100, with its paper's own network and rounds. So it is not comparable with the measured one, and is never "
     "bold."
 )
-REAL_SITES = "The data names its sites, and each holds its own images. So the settings that deal images did nothing."
+REAL_SITES = (
+    "The data names its sites, and each holds its own images. So the settings that partition images did nothing."
+)
 ONE_CLASS = (
     "Some tasks have a single class, where a softmax over the task's classes teaches nothing. So this table is unfair "
     "to methods with such a loss. For larger tasks, lower split.tasks."
@@ -125,18 +121,18 @@ def _published_cells(entry: Entry) -> Row:
 
 
 def fcil_table(view: View) -> Table:
-    """A block for each variant. The published columns are there only if some row has a figure for them."""
+    """Make a block for each variant. The published columns are there only if some row has a value for them."""
     sources = dict.fromkeys(printed.source for entry in view.entries if (printed := counterpart(entry.plan)))
 
     def row(entry: Entry) -> Row:
-        cells = [entry_name(entry, view), *_measured_cells(view, entry)]
+        cells = [view.name(entry), *_measured_cells(view, entry)]
         return [*cells, *_published_cells(entry)] if sources else cells
 
     groups = view.rival_groups()
     blocks = [
         Block(
             [row(entry) for entry in group],
-            ", ".join(variant_headings(group)) if len(groups) > 1 else "",
+            Name.joined(variant_headings(group)) if len(groups) > 1 else "",
             checks=view.checks(group),
             backbones=backbone_names(group) if view.output.by_backbone else (),
             seeds=view.seeds(group),
@@ -144,11 +140,14 @@ def fcil_table(view: View) -> Table:
         for group in groups
     ]
     columns, notes = [Column("Method"), *MEASURED], [*DEFINITIONS]
+    key = ["Final: accuracy after the last task. Incremental: its mean over all tasks."]
     if sources:
+        key.insert(0, "Published values are from other scales, and not comparable.")
         columns += PUBLISHED
         notes += [NOT_COMPARABLE, *(f"Source {name}: {SOURCES[name]}." for name in sources)]
     if any(task.ways == 1 for record in records_in(view.entries) for task in record.shape.tasks):
         notes.append(ONE_CLASS)
-    if any(map(has_real_sites, records_in(view.entries))):
+        key.insert(0, "Tasks of one class are unfair to softmax losses.")
+    if any(record.has_real_sites for record in records_in(view.entries)):
         notes.append(REAL_SITES)
-    return Table(columns, blocks, notes)
+    return Table(columns, blocks, notes, key=key)

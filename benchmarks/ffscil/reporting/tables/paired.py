@@ -1,20 +1,21 @@
 """The table of paired differences between one method and each of its rivals."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from ffscil.reporting.collect import Entry
-from ffscil.reporting.render.table import Block, Column, Number, Probability, Row, Table
-from ffscil.reporting.statistics import LEVEL, MOST_SEEDS, POWER, ROUNDING, PairedTest, paired_tests, seeds_needed
-from ffscil.reporting.tables.accuracy import (
-    METRIC_NAMES,
-    View,
-    average_cell,
-    backbone_names,
-    entry_name,
-    gap_cell,
-    variant_headings,
+from ffscil.reporting.names import METRIC_NAMES, backbone_names, variant_headings
+from ffscil.reporting.render.table import Block, Column, Name, Number, Probability, Row, Table
+from ffscil.reporting.sources.entry import Entry
+from ffscil.reporting.statistics.intervals import (
+    LEVEL,
+    MOST_SEEDS,
+    POWER,
+    ROUNDING,
+    PairedTest,
+    paired_tests,
+    seeds_needed,
 )
+from ffscil.reporting.tables.accuracy import average_cell, gap_cell, name_column
+from ffscil.reporting.view import View
 from ffscil.sweeps.experiment import Output
 
 FIRST_SEEDS = 3  # with 2, the interval is 9 times the spread to each side
@@ -44,7 +45,7 @@ COLUMNS = [
 
 
 def with_paired_outputs(outputs: Sequence[Output], label: str) -> list[Output]:
-    """After each sessions, summary or fcil table, its paired differences, unless another output already has them."""
+    """Follow each sessions, summary or fcil table with its paired differences, unless another output has them."""
 
     def subject(output: Output) -> tuple[frozenset[str], str, bool]:
         return frozenset(output.variants), output.metrics[0], output.compare
@@ -62,8 +63,9 @@ def with_paired_outputs(outputs: Sequence[Output], label: str) -> list[Output]:
         changes = {
             "name": name,
             "kind": "paired",
-            "title": f"{label} against each rival, paired by seed: {METRIC_NAMES[metric].lower()}",
+            "title": f"{label} against each baseline, paired by seed: {METRIC_NAMES[metric].lower()}",
             "metrics": [metric],
+            "published": [],
             "compare": output.compare and output.kind == "sessions",  # in a summary, variants never compete
         }
         paired = output.model_copy(update=changes)
@@ -102,14 +104,14 @@ def _test_cells(test: PairedTest | None) -> Row:
 
 
 def _block(view: View, group: Sequence[Entry], heading: str) -> Block:
-    """The rivals, which are one family of tests, and then ours."""
+    """List the baselines, which are one family of tests, and then ours."""
     ours = view.reference_among(group)
     rivals = [entry for entry in group if entry is not ours]
     gaps = [gap_cell(view.rows(rival), view.rows(ours)) for rival in rivals]
     tests = paired_tests(dict(enumerate(gap.values for gap in gaps)), dict(enumerate(gap.sampling for gap in gaps)))
 
     def leading(entry: Entry, seeds: int) -> Row:
-        return [entry_name(entry, view), Number([seeds], 0), average_cell(view.rows(entry))]
+        return [view.name(entry), Number([seeds], 0), average_cell(view.rows(entry))]
 
     rows: list[Row] = []
     for position, (rival, own) in enumerate(zip(rivals, gaps, strict=True)):
@@ -146,13 +148,14 @@ def _notes(blocks: Sequence[Block]) -> list[str]:
 
 
 def paired_table(view: View) -> Table:
-    """A block for each metric and each group of rivals."""
+    """Make a block for each metric and each group of rivals."""
     groups, blocks = view.rival_groups(), []
     for metric in view.output.metrics:
-        of_metric = replace(view, output=view.output.model_copy(update={"metrics": [metric]}))
+        of_metric = view.of_metric(metric)
         for group in groups:
             heading = [METRIC_NAMES[metric]] if len(view.output.metrics) > 1 else []
             if len(groups) > 1:
                 heading += variant_headings(group)
-            blocks.append(_block(of_metric, group, ", ".join(heading)))
-    return Table([Column("Conf." if view.output.compare else "Method"), *COLUMNS], blocks, _notes(blocks))
+            blocks.append(_block(of_metric, group, Name.joined(heading)))
+    key = ["p: two-sided t test, paired by seed. Holm p is corrected for the number of tests."]
+    return Table([name_column(view.output.compare), *COLUMNS], blocks, _notes(blocks), key=key)

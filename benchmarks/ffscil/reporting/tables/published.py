@@ -1,6 +1,7 @@
 """The UOPP paper's printed figures, and tables that set ours beside them. The two never share a cell."""
 
 import csv
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -8,13 +9,14 @@ from ffscil.io.paths import package_dir
 from ffscil.plan import OWN, SHOT_RULE
 from ffscil.protocol.metrics import RELEASED, STRICT
 from ffscil.registry import find_dataset
-from ffscil.reporting.collect import Entry
-from ffscil.reporting.reference_rows import MARK
-from ffscil.reporting.render.table import Block, Column, Number, Row, Table
-from ffscil.reporting.tables.accuracy import View, sessions_table, summary_cells, variant_headings
+from ffscil.reporting.names import row_name, variant_headings
+from ffscil.reporting.render.table import Block, Column, Name, Number, Row, Table
+from ffscil.reporting.sources.entry import Entry
+from ffscil.reporting.tables.accuracy import sessions_table, summary_cells
+from ffscil.reporting.view import View
 
 SOURCE = 'Published figures: Ma\'sum et al., "Federated Few-Shot Class-Incremental Learning", ICLR 2025, as printed.'
-PAPER_PROFILE = "paper"
+PAPER_PROFILE, PAPER_METHOD = "paper", "uopp"  # the printed Gaps are measured from that method
 # A run that changes a setting which begins like one of these is no longer at its profile's scale.
 SCALE_SETTINGS = ("backbone.", "split.", "federation.client_images", "federation.base_rounds", "federation.rounds")
 SLIPS = {
@@ -75,8 +77,6 @@ def _source_notes(view: View) -> list[str]:
             "The paper's clients each draw their own shots, so no published figure stands beside runs under another "
             f"rule. Its rule is {SHOT_RULE}={OWN}."
         )
-    if view.ours:
-        notes.append("A published Gap is from the paper's UOPP, whatever the measured ones are from.")
     records = [record for entry in view.entries for record in entry.records.values()]
     stand_in = any(entry.dataset != (entry.variant.dataset or "cifar100") for entry in view.entries)
     if stand_in or not records or any(record.profile != PAPER_PROFILE or record.partial_data for record in records):
@@ -93,6 +93,14 @@ def _source_notes(view: View) -> list[str]:
     ]
 
 
+def _with_source(table: Table, view: View) -> Table:
+    """Add the notes on the published values. The first, on whether the scales agree, stands under the table too."""
+    notes = _source_notes(view)
+    table.notes += notes
+    table.key.append(re.split(r"[:.]", notes[0])[0] + ".")
+    return table
+
+
 def _counterpart(view: View, entry: Entry, metric: str) -> PublishedRow | None:
     if not _has_the_papers_shots(entry):
         return None
@@ -104,35 +112,32 @@ def _counterpart(view: View, entry: Entry, metric: str) -> PublishedRow | None:
 
 
 def comparison_table(view: View) -> Table:
-    """Avg, PD and Gap as published, and as measured under both protocols."""
+    """Show Avg, PD and Gap as published, and as measured under both protocols."""
     blocks = []
     groups = view.rival_groups()
     for metric in view.output.metrics:
-        views = [
-            replace(view, protocol=name, output=view.output.model_copy(update={"metrics": [metric]}))
-            for name in (RELEASED, STRICT)
-        ]
+        views = [replace(view.of_metric(metric), protocol=name) for name in (RELEASED, STRICT)]
         for group in groups:
             rows: list[Row] = []
             for entry in group:
                 printed = _counterpart(view, entry, metric)
                 ours = [cell for one in views for cell in summary_cells(one.rows(entry), one.reference_rows(group))]
-                letter = entry.variant.name + entry.ceiling_mark + (MARK if entry.has_reference_runs else "")
-                name = letter if view.output.compare else entry.method.label
+                label = entry.variant.name if view.output.compare else entry.method.label
+                name = row_name(label, [entry], view.entries, view.is_ours(entry))
                 rows.append([name, *(printed.summary() if printed else [Number(), Number(), Number()]), *ours])
             heading: list[str] = [metric] if len(view.output.metrics) > 1 else []
             if len(groups) > 1:
                 heading += variant_headings(group)
-            blocks.append(Block(rows, ", ".join(heading), checks=view.checks(group), seeds=view.seeds(group)))
+            blocks.append(Block(rows, Name.joined(heading), checks=view.checks(group), seeds=view.seeds(group)))
     sources = ("Published", f"Measured, {RELEASED}", f"Measured, {STRICT}")
     columns = [
         Column(name, (source,), better) for source in sources for name, better in (("Avg", 1), ("PD", -1), ("Gap", 0))
     ]
-    return Table([Column("Method"), *columns], blocks, _source_notes(view))
+    return _with_source(Table([Column("Method"), *columns], blocks), view)
 
 
 def sessions_with_published(view: View) -> Table:
-    """Table A6: beside the measured blocks, blocks of published rows, which are never ranked against them."""
+    """Make Table A6, whose blocks of published rows are never ranked against the measured ones."""
     wanted = dict.fromkeys(entry.variant.dataset or "cifar100" for entry in filter(_has_the_papers_shots, view.entries))
     printed = [row for row in published_rows() if row.table in view.output.published and row.dataset in wanted]
     count = max((len(row.sessions) for row in printed), default=0)
@@ -155,5 +160,4 @@ def sessions_with_published(view: View) -> Table:
                 Block(rows, f"{find_dataset(dataset).label}: published figures only, not run here", ranked=False)
             )
     table.blocks = [*blocks, *table.blocks] if view.ours else [*table.blocks, *blocks]
-    table.notes += _source_notes(view)
-    return table
+    return _with_source(table, view)

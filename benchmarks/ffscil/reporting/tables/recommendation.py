@@ -1,16 +1,21 @@
 """The opening of a report on a user's own data: which method to take, what it costs, and how sure that is."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 
 from ffscil.io.console import counted, some_of
+from ffscil.plan import plan_run
 from ffscil.protocol.metrics import STRICT
-from ffscil.reporting.collect import Entry, records_in
-from ffscil.reporting.guard import Guard
-from ffscil.reporting.hardware import timing_notes
-from ffscil.reporting.ranking import BEHIND, CLOSE, Candidate, final_accuracy, mean_bytes
+from ffscil.reporting.names import row_name
+from ffscil.reporting.notes.hardware import timing_notes
+from ffscil.reporting.notes.rows import commonest_class, is_imbalanced
+from ffscil.reporting.notes.seeds import seed_counts
 from ffscil.reporting.render.table import Block, Column, Number, Row, Table
-from ffscil.reporting.sampling import FEW_TEST_IMAGES, test_images
-from ffscil.reporting.seeds import seed_counts
+from ffscil.reporting.shots import describe_images
+from ffscil.reporting.sources.entry import Entry, records_in, test_images, total_bytes
+from ffscil.reporting.statistics.guard import Guard
+from ffscil.reporting.statistics.ranking import BEHIND, CLOSE, Candidate, final_accuracy, mean_bytes
+from ffscil.reporting.statistics.sampling import FEW_TEST_IMAGES
 from ffscil.reporting.tables.breakdowns import (
     OWN_IMAGES,
     Count,
@@ -19,10 +24,10 @@ from ffscil.reporting.tables.breakdowns import (
     class_counts,
     confusions,
     counts_by_name,
-    has_real_sites,
+    names_sites,
     site_counts,
 )
-from ffscil.reporting.tables.costs import measured, minutes, peak_gigabytes, timed, total_bytes
+from ffscil.reporting.tables.costs import measured, minutes, peak_gigabytes, timed
 from ffscil.runs.record import Record
 
 COLUMNS = [
@@ -35,12 +40,16 @@ COLUMNS = [
     Column("Time (s)"),
     Column("Memory (GB)"),
     Column("Traffic (MB)"),
+    Column("Of all images"),
 ]
 LEGEND = (
-    "Accuracy is in percent after the last task, on all classes, then on the base and the novel ones. Its interval "
-    "covers the seeds and the sampling error of the test images. Time is training and testing, memory is the "
-    "process's peak, and traffic is all that the server and the sites sent each other."
+    "Accuracy is in percent after the last task, as the mean over all classes, then over the base and the novel ones. "
+    "Its interval covers the seeds and the sampling error of the test images. Time is training and testing, memory is "
+    "the process's peak, and traffic is all that the server and the sites sent each other. Of all images is the share "
+    "of right answers, in which a common class weighs more."
 )
+KEY = "Accuracy, Base and Novel: the mean over those classes after the last task (%)."
+ALL_IMAGES = {"shots": "all", "split.base_images": 0, "federation.client_images": 0}
 
 
 def _first_record(entry: Entry) -> Record:
@@ -73,6 +82,8 @@ def _choice(ranking: Sequence[Candidate], among: Sequence[Entry], guard: Guard) 
     record = _first_record(best.entry)
     if not others:
         opening = f"Only {best.name} has been run, so there is no choice to make yet."
+    elif round(best.accuracy.mean * record.shape.class_count, 6) <= 100:
+        opening = f"Use none of these. Even the best, {best.name}, scores no more than always naming one class would."
     elif guard.marks([best.entry], STRICT):
         opening = (
             f"{best.name} scores highest of the {len(ranking)} compared, but look into its mark before you use it."
@@ -83,11 +94,15 @@ def _choice(ranking: Sequence[Candidate], among: Sequence[Entry], guard: Guard) 
         )
     else:
         opening = f"Use {best.name}. It has the best score of the {len(ranking)} compared."
+    images, is_even = counted(test_images(record), "test image"), len(set(record.sessions[-1].total)) == 1
     paragraphs = [
         f"{opening} With all {record.shape.class_count} classes learned, it is right on {best.accuracy.text}% of "
-        f"{counted(test_images(record), 'test image')} (95% interval: {_span(best.accuracy)}). A run costs "
-        f"{_costs_in_words(best.entry, among)}."
+        + (images if is_even else f"a class's images, as the mean over the classes of {images}")
+        + f" (95% interval: {_span(best.accuracy)}). A run costs {_costs_in_words(best.entry, among)}.",
+        f"It was trained on {describe_images(record)}.",
     ]
+    if is_imbalanced(record):
+        paragraphs[-1] += f" {commonest_class(record)}, so the methods are ranked by their mean over the classes."
     if close := [one for one in others if one.verdict == CLOSE]:
         costs = [f"{one.name} ({one.accuracy.text}%; {_costs_in_words(one.entry, among)})" for one in close]
         text = f"These runs cannot tell it from {some_of(costs, 6, '; ')}. That does not show that they are as good."
@@ -122,7 +137,7 @@ def _cautions(ranking: Sequence[Candidate], guard: Guard) -> list[str]:
     record, cautions = _first_record(ranking[0].entry), []
     if marked := [f"{one.name} ({marks})" for one in ranking if (marks := guard.marks([one.entry], STRICT))]:
         cautions.append(
-            f"A check of sanity marks {some_of(marked)}. A marked row may show a fault in its settings, and not what "
+            f"A sanity check marks {some_of(marked)}. A marked row may show a fault in its settings, and not what "
             "the method can do."
         )
     if single := [one.name for one in ranking if len(one.entry.records) == 1]:
@@ -139,7 +154,7 @@ def _cautions(ranking: Sequence[Candidate], guard: Guard) -> list[str]:
     if len(ranking) > 1:
         cautions.append(
             "The best was picked on the same test images that score it, which flatters it, and more so the more "
-            "methods you try. Before you rely on its figure, test it on images that played no part here."
+            "methods you try. Before you rely on its score, test it on images that played no part here."
         )
         cautions.append(
             "Times are rough: the first run on a backbone computes features that later runs reuse. For fair times, "
@@ -153,13 +168,15 @@ def _block(ranking: Sequence[Candidate], among: Sequence[Entry], guard: Guard, h
     for one in ranking:
         base_classes = len(_first_record(one.entry).sessions[0].total)
         parts = [final_accuracy(one.entry, part) for part in (slice(base_classes), slice(base_classes, None))]
-        rows.append([one.name, one.verdict, one.accuracy, _span(one.accuracy), *parts, *_costs(one.entry, among)])
+        cells: Row = [one.verdict, one.accuracy, _span(one.accuracy), *parts, *_costs(one.entry, among)]
+        of_images = measured(one.entry, lambda record: record.row(STRICT)[-1], 1)
+        rows.append([row_name(one.name, [one.entry], among), *cells, of_images])
     checks = [guard.marks([one.entry], STRICT) for one in ranking]
     return Block(rows, heading, False, checks, seeds=seed_counts([[one.entry] for one in ranking], among))
 
 
 def _notes(candidates: Sequence[Candidate], entries: Sequence[Entry]) -> list[str]:
-    notes = [LEGEND, f"The model of {candidates[0].name} is in the run {_first_record(candidates[0].entry).run}."]
+    notes = [LEGEND]
     if any(one.verdict == BEHIND for one in candidates):
         notes.append(
             f"{BEHIND}: the best's lead, on the seeds that both have, is larger than its interval, which is widened "
@@ -170,9 +187,20 @@ def _notes(candidates: Sequence[Candidate], entries: Sequence[Entry]) -> list[st
             f"The records do not list every wrong image, so the best was not compared image by image with "
             f"{some_of(unpaired)}. That makes '{CLOSE}' more likely."
         )
-    if not any(map(has_real_sites, records_in(entries))):
-        notes.append("The clients are simulated. For accuracy by site, give a manifest with a client column.")
     return notes + timing_notes(entries)
+
+
+def _next_steps(best: Candidate, entries: Sequence[Entry], arguments: Sequence[str]) -> list[str]:
+    plan, record = best.entry.plan, _first_record(best.entry)
+    steps = [f"The model of {best.name} is in the run {record.run}."]
+    if any(record.settings[key] != value for key, value in ALL_IMAGES.items()):
+        command = plan_run(plan.method, plan.profile, plan.dataset, plan.changed | ALL_IMAGES).command
+        words = [word for word in arguments if word != "--reference"]  # `run` has no such flag
+        data = "" if "--data" in words else " --data YOUR_DATA"
+        steps.append(f"To train it on all of your images: {' '.join([command, *map(shlex.quote, words)])}{data}")
+    if not any(map(names_sites, records_in(entries))):
+        steps.append("The clients are simulated. For accuracy by site, give a manifest with a client column.")
+    return steps
 
 
 def recommendation(rankings: Mapping[str, Sequence[Candidate]], guard: Guard) -> Table:
@@ -184,4 +212,5 @@ def recommendation(rankings: Mapping[str, Sequence[Candidate]], guard: Guard) ->
     if others:
         lead.append(f"That holds for {problem}. The table ranks each other setting in a block of its own.")
     blocks = [_block(ranking, entries, guard, name if others else "") for name, ranking in rankings.items()]
-    return Table(COLUMNS, blocks, _notes(candidates, entries), lead=lead + _cautions(first, guard))
+    steps, lead = _next_steps(first[0], entries, guard.arguments), lead + _cautions(first, guard)
+    return Table(COLUMNS, blocks, _notes(candidates, entries), lead=lead, key=[KEY], alerts=steps)

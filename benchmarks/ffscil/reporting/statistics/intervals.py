@@ -21,7 +21,7 @@ class Uncertainty(NamedTuple):
 
     @classmethod
     def of(cls, values: Sequence[float], sampling: float) -> "Uncertainty":
-        """Of the mean of `values`, which has one for each seed."""
+        """Estimate the uncertainty of the mean of `values`, which has one for each seed."""
         return cls.from_spread(stdev(values) if len(values) > 1 else 0.0, len(values), sampling)
 
     @classmethod
@@ -45,7 +45,7 @@ def half_width_of_mean(values: tuple[float, ...], sampling: float) -> float:
 
 
 def sampling_error(correct: float, total: float) -> float:
-    """Of an accuracy. Z times this reaches the farther end of Wilson's interval, so 10 of 10 is not taken as sure."""
+    """Give an accuracy's error. Z times it reaches the farther end of Wilson's interval, so 10 of 10 is not sure."""
     share = correct / total
     centre = (correct + Z**2 / 2) / (total + Z**2)
     reach = Z * math.sqrt(total * share * (1 - share) + Z**2 / 4) / (total + Z**2)
@@ -53,7 +53,7 @@ def sampling_error(correct: float, total: float) -> float:
 
 
 def paired_sampling_error(differences: Iterable[float], total: int) -> float:
-    """Of the gap between two accuracies on the same images, from each image's difference, which lies in -1 to 1.
+    """Give the error of the gap between two accuracies on the same images, from each image's difference (-1 to 1).
 
     It is that of McNemar's test. One image more in each method's favour keeps a few images from deciding it.
     """
@@ -79,12 +79,12 @@ class PairedTest:
 
 
 def has_spread(differences: Sequence[float]) -> bool:
-    """Without one, a t test would divide by zero, and claim certainty from seeds that may have changed nothing."""
+    """Tell whether the differences vary. If not, a t test would divide by zero, and claim certainty."""
     return len(differences) > 1 and stdev(differences) > ROUNDING
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's correction, which SciPy lacks: of m values, the smallest is multiplied by m, the next by m - 1, and so on.
+    """Apply Holm's correction: of m values, the smallest is multiplied by m, the next by m - 1, and so on.
 
     No value falls below an earlier one, or rises above 1.
     """
@@ -98,7 +98,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 def paired_tests(
     differences: Mapping[int, Sequence[float]], sampling: Mapping[int, float] | None = None
 ) -> dict[int, PairedTest]:
-    """From each rival's differences by seed, and their sampling error, a two-sided test for every rival with one."""
+    """Make a two-sided test of each baseline's differences by seed, if they vary or have a sampling error."""
     results = {}
     for rival, own in differences.items():
         error = (sampling or {}).get(rival, 0.0)
@@ -112,7 +112,7 @@ def paired_tests(
 
 
 def seeds_needed(differences: Sequence[float], rivals: int, sampling: float = 0.0) -> int | None:
-    """The fewest seeds, more than now, that would decide the test with a chance of POWER. None if over MOST_SEEDS.
+    """Find the fewest seeds, more than now and up to MOST_SEEDS, that would decide the test with a chance of POWER.
 
     It takes the measured mean and spread as true, and the level of Holm's strictest step.
     """

@@ -3,18 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, harmonic_mean
 
 from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import describe, with_dotted_keys
 from ffscil.protocol.metrics import STRICT
-from ffscil.reporting.collect import Entry
+from ffscil.reporting.names import variant_label
 from ffscil.reporting.render.table import Number
-from ffscil.reporting.sampling import breakdown_of, test_images
-from ffscil.reporting.statistics import LEVEL, Uncertainty, paired_sampling_error
-from ffscil.reporting.tables.accuracy import variant_label
-from ffscil.reporting.tables.breakdowns import Count, accuracy_cell
-from ffscil.reporting.tables.costs import total_bytes
+from ffscil.reporting.sources.entry import Entry, breakdown_of, test_images, total_bytes
+from ffscil.reporting.statistics.intervals import LEVEL, Uncertainty, paired_sampling_error, sampling_error
 from ffscil.runs.record import Record
 
 # These settings describe the problem, so variants that differ in them are no alternatives to choose from.
@@ -32,10 +29,16 @@ class Candidate:
 
 
 def final_accuracy(entry: Entry, classes: slice = slice(None)) -> Number:
-    last = {seed: record.sessions[-1] for seed, record in entry.records.items()}
-    return accuracy_cell(
-        {s: Count(sum(one.protocols[STRICT].correct[classes]), sum(one.total[classes])) for s, one in last.items()}
-    )
+    """Average the last session's accuracy over these classes, so that naming only the commonest earns little."""
+    values, sizes = {}, []
+    for seed, record in entry.records.items():
+        last = record.sessions[-1]
+        correct, totals = last.protocols[STRICT].correct[classes], last.total[classes]
+        values[seed] = 100 * fmean(right / total for right, total in zip(correct, totals, strict=True))
+        # The number of images in equal classes that would give this mean the same variance.
+        sizes.append(len(totals) * harmonic_mean(totals))
+    size = fmean(sizes)
+    return Number.by_seed(values, 1, sampling_error(size * fmean(values.values()) / 100, size))
 
 
 def mean_bytes(entry: Entry) -> float:
@@ -43,7 +46,7 @@ def mean_bytes(entry: Entry) -> float:
 
 
 def _wrong_rows(record: Record) -> list[int] | None:
-    """None unless the record lists every one."""
+    """List the rows of the wrong test images, unless the record lacks some."""
     breakdown, correct = breakdown_of(record), sum(record.sessions[-1].protocols[STRICT].correct)
     if breakdown is None or len(breakdown.mistakes) != test_images(record) - correct:
         return None
@@ -51,7 +54,7 @@ def _wrong_rows(record: Record) -> list[int] | None:
 
 
 def _paired_error(best: Entry, rival: Entry, seeds: Sequence[int]) -> float | None:
-    """The sampling error of their gap, if these runs list their mistakes on one and the same set of test images."""
+    """Give the sampling error of their gap, if these runs list their mistakes on the same test images."""
     if len({frozenset(entry.records[seed].shape.class_names) for entry in (best, rival) for seed in seeds}) != 1:
         return None
     ahead: Counter[int] = Counter()  # by row: in how many more seeds the rival is wrong than the best
@@ -61,16 +64,21 @@ def _paired_error(best: Entry, rival: Entry, seeds: Sequence[int]) -> float | No
             return None
         ahead.update(other)
         ahead.subtract(own)
-    return paired_sampling_error((count / len(seeds) for count in ahead.values()), test_images(best.records[seeds[0]]))
+    # A record does not say which class a wrong image is of, so each weighs as much as one of the rarest class.
+    totals = best.records[seeds[0]].sessions[-1].total
+    return paired_sampling_error((count / len(seeds) for count in ahead.values()), len(totals) * min(totals))
 
 
 def _compared(best: Entry, rival: Entry, rivals: int) -> tuple[str, bool]:
-    """The verdict, and whether it rests on single images. The level is divided among the rivals (Bonferroni)."""
+    """Give the verdict, and whether it rests on single images. The rivals share the level (Bonferroni)."""
     lead = final_accuracy(best).minus(final_accuracy(rival))
     if not lead.values:  # they share no seed, so the luck of the shots could explain any gap
         return CLOSE, True
     paired = _paired_error(best, rival, lead.seeds)
-    margin = Uncertainty.of(lead.values, paired or lead.sampling).half_width(1 - LEVEL / rivals)
+    error = paired or lead.sampling
+    if len(set(best.records[lead.seeds[0]].sessions[-1].total)) > 1:  # then both errors are upper bounds
+        error = min(error, lead.sampling)
+    margin = Uncertainty.of(lead.values, error).half_width(1 - LEVEL / rivals)
     return BEHIND if lead.mean > margin else CLOSE, paired is not None
 
 
@@ -92,9 +100,9 @@ def _ranked(entries: Sequence[Entry]) -> list[Candidate]:
 
 
 def rankings(entries: Sequence[Entry]) -> dict[str, list[Candidate]]:
-    """By the problem that the variants pose, the rows that have runs: the best first, and of equals the cheapest.
+    """Rank the rows that have runs, apart for each problem that the variants pose. Of equals the cheapest is first.
 
-    A ceiling is no method that one could use, so it is left out.
+    An upper bound is no method that one could use, so it is left out.
     """
     entries = [entry for entry in entries if not entry.method.ceiling]
     stated = {key for entry in entries for key in with_dotted_keys(entry.variant.settings)}
@@ -110,5 +118,5 @@ def rankings(entries: Sequence[Entry]) -> dict[str, list[Candidate]]:
 
 
 def best_of(ranked: Mapping[str, Sequence[Candidate]]) -> Candidate:
-    """For the first problem."""
+    """Give the best row of the first problem."""
     return next(iter(ranked.values()))[0]

@@ -1,9 +1,9 @@
 """Saying which seeds stand behind each row, where the rows of a table differ in them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from ffscil.io.console import some_of
-from ffscil.reporting.collect import Entry
+from ffscil.reporting.sources.entry import Entry, Naming
 
 Seeds = tuple[int, ...]
 
@@ -14,7 +14,7 @@ def are_uneven(entries: Sequence[Entry]) -> bool:
 
 
 def seed_counts(rows: Sequence[Sequence[Entry | None]], table: Sequence[Entry]) -> list[str]:
-    """For `Block.seeds`. A row whose entries differ has a count for each, from left to right: 3/3/1."""
+    """Count each row's seeds. A row whose entries differ has a count for each, from left to right: 3/3/1."""
     if not are_uneven(table):
         return []
     texts = []
@@ -31,7 +31,7 @@ def seed_words(seeds: Seeds) -> str:
 
 
 def by_seeds(rows: Iterable[tuple[Seeds, str]]) -> str:
-    """Named rows under their seeds. Where one group is the largest, it goes unnamed."""
+    """List named rows under their seeds. Where one group is the largest, it goes unnamed."""
     groups: dict[Seeds, list[str]] = {}
     for seeds, name in rows:
         groups.setdefault(seeds, []).append(name)
@@ -42,15 +42,15 @@ def by_seeds(rows: Iterable[tuple[Seeds, str]]) -> str:
     return "; ".join(parts)
 
 
-def seed_notes(entries: Sequence[Entry], name: Callable[[Entry], str]) -> list[str]:
+def seed_notes(entries: Sequence[Entry], name: Naming) -> list[str]:
     if not are_uneven(entries):
         return []
     rows = [(tuple(sorted(entry.records)), name(entry)) for entry in entries if entry.records]
     return [f"The means are over different seeds: {by_seeds(rows)}."]
 
 
-def gap_notes(pairs: Sequence[tuple[Entry, Entry]], name: Callable[[Entry], str]) -> list[str]:
-    """`pairs` holds each entry with its reference."""
+def gap_notes(pairs: Sequence[tuple[Entry, Entry]], name: Naming) -> list[str]:
+    """Say which seeds Gap uses, where an entry and its reference, which `pairs` holds, differ in theirs."""
     uneven = [(entry, reference) for entry, reference in pairs if are_uneven([entry, reference])]
     if not uneven:
         return []

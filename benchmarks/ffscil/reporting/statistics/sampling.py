@@ -1,26 +1,16 @@
 """Which runs' intervals include the sampling error of their test images, and how large it is in each session."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
 from ffscil.io.console import some_of
 from ffscil.protocol import metrics
-from ffscil.protocol.history import Breakdown
-from ffscil.reporting.collect import Entry
-from ffscil.reporting.statistics import sampling_error
+from ffscil.reporting.sources.entry import OWN_DATA, Entry, Naming, breakdown_of, test_images
+from ffscil.reporting.statistics.intervals import sampling_error
 from ffscil.runs.record import Record
 
-OWN_DATA = ("folder", "sites")
 FEW_TEST_IMAGES = 1000  # in the last session
-
-
-def breakdown_of(record: Record) -> Breakdown | None:
-    return record.sessions[-1].breakdown
-
-
-def test_images(record: Record) -> int:
-    return sum(record.sessions[-1].total)
 
 
 def _is_a_sample(record: Record) -> bool:
@@ -42,9 +32,9 @@ def _error(correct: Sequence[int], total: Sequence[int], base_classes: int, metr
 
 
 def session_errors(records: Sequence[Record], protocol: str, metric: str) -> list[float]:
-    """For each session that has the metric, as a mean over the records. Empty where the intervals leave it out.
+    """Give each session's sampling error, as a mean over the records, or none where the intervals leave it out.
 
-    The tables of runs from before the breakdown was recorded keep the figures that they were reported with.
+    The tables of runs from before the breakdown was recorded keep the values that they were reported with.
     """
     if metric == "novel_loss" or not any(_is_a_sample(record) and breakdown_of(record) for record in records):
         return []
@@ -56,7 +46,7 @@ def session_errors(records: Sequence[Record], protocol: str, metric: str) -> lis
     return [fmean(errors) for errors in zip(*rows, strict=False)]
 
 
-def older_runs_note(entries: Sequence[Entry], name: Callable[[Entry], str]) -> list[str]:
+def older_runs_note(entries: Sequence[Entry], name: Naming) -> list[str]:
     older = [
         name(entry)
         for entry in entries

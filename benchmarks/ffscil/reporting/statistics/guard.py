@@ -1,8 +1,8 @@
-"""Checks of sanity, which mark the rows that a reader should not take for a method's true figures."""
+"""Sanity checks, which mark the rows that a reader should not take for a method's true results."""
 
 import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -10,7 +10,7 @@ from ffscil.io.console import some_of
 from ffscil.plan import plan_run
 from ffscil.protocol import metrics
 from ffscil.registry import MethodInfo
-from ffscil.reporting.collect import Entry
+from ffscil.reporting.sources.entry import Entry, Naming
 from ffscil.runs.record import Record
 from ffscil.runs.reference import Weights
 
@@ -32,18 +32,18 @@ CONSEQUENCE = "Look for a fault in a marked row's settings or training before yo
 @dataclass(frozen=True)
 class Shortfall:
     mark: str
-    figure: float
+    value: float
     yardstick: float
 
 
 def frozen_average(record: Record, protocol: str) -> float:
-    """Avg of a model that keeps session 0's right answers, and is wrong on every novel image."""
+    """Compute the Avg of a model that keeps session 0's right answers, and is wrong on every novel image."""
     right = sum(record.sessions[0].protocols[protocol].correct)
     return metrics.average([100 * right / sum(session.total) for session in record.sessions])
 
 
 def newest_task_accuracy(record: Record, protocol: str) -> float:
-    """The mean over the later tasks of the accuracy on each, in its own session."""
+    """Average the accuracy on each later task in its own session."""
     return fmean(row[-1] for row in record.task_matrix(protocol)[1:])
 
 
@@ -52,7 +52,7 @@ def _is_intended(entry: Entry, shortfall: Shortfall) -> bool:
 
 
 def _base_task(record: Record) -> list[Any]:
-    """What two runs must share, beside their weights, for their sessions 0 to be comparable."""
+    """List what two runs must share, beside their weights, for their sessions 0 to be comparable."""
     tests = record.sessions[0].total
     data = [record.data_fingerprint, record.shape.class_names[: len(tests)], tests]
     split = [record.settings["split.base_images"], record.settings["tuning.enabled"]]
@@ -64,28 +64,31 @@ class Guard:
     floors: Sequence[MethodInfo]  # class means, on each kind of backbone
     records: Sequence[Record]  # all in the results folder, since a table need not show its floor
     arguments: Sequence[str] = ()  # further words that a command needs to make the same runs
+    _floors_by_run: dict[int, Record | None] = field(default_factory=dict)  # every table asks again
 
     def floor_of(self, record: Record) -> Record | None:
-        """Of the floor's runs on the same base task: that of the same seed, and then of the most similar settings."""
+        """Find a run of class means on the same base task, preferring the same seed and then similar settings."""
 
         def distance(other: Record) -> tuple[bool, int]:
             differing = [key for key, value in other.settings.items() if record.settings.get(key, value) != value]
             return other.seed != record.seed, len(differing)
 
-        names, task = [floor.name for floor in self.floors], _base_task(record)
-        candidates = [
-            other
-            for other in self.records
-            if other.method in names and _base_task(other) == task and Weights.of(record).are_those_of(other)
-        ]
-        return min(candidates, key=distance, default=None)
+        if id(record) not in self._floors_by_run:
+            names, task = [floor.name for floor in self.floors], _base_task(record)
+            candidates = [
+                other
+                for other in self.records
+                if other.method in names and _base_task(other) == task and Weights.of(record).are_those_of(other)
+            ]
+            self._floors_by_run[id(record)] = min(candidates, key=distance, default=None)
+        return self._floors_by_run[id(record)]
 
     def shortfalls(self, entry: Entry, protocol: str) -> list[Shortfall]:
-        """Those that mark the row."""
+        """List the failed checks that mark the row."""
         return [one for one in self._all_shortfalls(entry, protocol) if not _is_intended(entry, one)]
 
     def _all_shortfalls(self, entry: Entry, protocol: str) -> list[Shortfall]:
-        """Judged on means over seeds, as the table shows them."""
+        """Check the means over seeds, as the table shows them."""
         records = [record for record in entry.records.values() if protocol in record.sessions[0].protocols]
         found = []
         if pairs := [(record, floor) for record in records if (floor := self.floor_of(record))]:
@@ -107,24 +110,26 @@ class Guard:
         return found
 
     def marks(self, entries: Sequence[Entry], protocol: str) -> str:
-        """For a row that shows these entries."""
+        """Name the failed checks of a row that shows these entries."""
         found = {one.mark for entry in entries for one in self.shortfalls(entry, protocol)}
         return ", ".join(mark for mark in MEANINGS if mark in found)
 
-    def notes(self, entries: Sequence[Entry], protocol: str, name: Callable[[Entry], str]) -> list[str]:
+    def notes(self, entries: Sequence[Entry], protocol: str, name: Naming) -> list[str]:
         found = [(entry, one) for entry in entries for one in self.shortfalls(entry, protocol)]
         notes = []
         for mark, meaning in MEANINGS.items():
-            cases = [f"{name(e)} {one.figure:.1f} against {one.yardstick:.1f}" for e, one in found if one.mark == mark]
+            cases = [f"{name(e)} {one.value:.1f} against {one.yardstick:.1f}" for e, one in found if one.mark == mark]
             if cases:
                 notes.append(f"{mark}: under the {protocol} protocol, {meaning}: {some_of(cases)}.")
-        if notes:
-            notes.append(CONSEQUENCE)
-        return notes + self._intended_notes(entries, protocol, name) + self._unchecked_notes(entries, name)
+        return notes + self._intended_notes(entries, protocol, name)
 
-    def _intended_notes(self, entries: Sequence[Entry], protocol: str, name: Callable[[Entry], str]) -> list[str]:
+    def advice(self, entries: Sequence[Entry], protocol: str, name: Naming) -> list[str]:
+        """Tell whoever runs the report what to do about marked rows, and about those that could not be checked."""
+        return [*([CONSEQUENCE] if self.marks(entries, protocol) else []), *self._unchecked_notes(entries, name)]
+
+    def _intended_notes(self, entries: Sequence[Entry], protocol: str, name: Naming) -> list[str]:
         cases = [
-            f"{name(entry)} {one.figure:.1f} against {one.yardstick:.1f}"
+            f"{name(entry)} {one.value:.1f} against {one.yardstick:.1f}"
             for entry in entries
             for one in self._all_shortfalls(entry, protocol)
             if _is_intended(entry, one)
@@ -134,7 +139,7 @@ class Guard:
         meaning = MEANINGS[LOW_AVERAGE]
         return [f"These baselines are meant to forget, so they are not marked although {meaning}: {some_of(cases)}."]
 
-    def _unchecked_notes(self, entries: Sequence[Entry], name: Callable[[Entry], str]) -> list[str]:
+    def _unchecked_notes(self, entries: Sequence[Entry], name: Naming) -> list[str]:
         unchecked = [e for e in entries if e.records and not any(map(self.floor_of, e.records.values()))]
         if not unchecked:
             return []

@@ -1,0 +1,1 @@
+"""Intervals, tests and checks: what the records show, and how surely."""
