@@ -22,7 +22,7 @@ OPTIONS = --profile $(call quote,$(PROFILE)) $(call option,--data,DATA) $(call o
 	$(SET_OPTIONS) $(if $(filter 1,$(WANDB)),--wandb)
 FOLDER = $(if $(filter file,$(origin OUT)),$(OUT),$(value OUT))
 
-.PHONY: help install cpu-torch demo sites-demo all-tables audit test test-hub lint reports $(EXPERIMENTS) $(WITH_RIVALS) $(STUDIES)
+.PHONY: help install cpu-torch demo sites-demo all-tables audit test test-quick test-hub lint reports paper $(EXPERIMENTS) $(WITH_RIVALS) $(STUDIES)
 .NOTPARALLEL:
 
 help:
@@ -36,7 +36,9 @@ help:
 	@echo "make sites-demo    a real server and three sites on this machine; SMALL=1 needs no pretrained weights"
 	@echo "make install       install alone; TORCH=cpu or TORCH=default overrides the choice of torch's wheels"
 	@echo "make reports       rebuild reports/reference from results/reference"
-	@echo "make test          the tests that need no network; make test-hub: those with pretrained weights"
+	@echo "make paper         run the tutorial's method, and compile the example paper of reports/paper about it"
+	@echo "make test          the tests that need no network; make test-quick: without the slow ones"
+	@echo "make test-hub      the tests with pretrained weights"
 	@echo "make lint          ruff, mypy and the layers of imports"
 
 install: .venv/installed
@@ -107,10 +109,24 @@ reports: .venv/installed
 	@$(BIN)/ffscil audit --results results/reference --out $(call quote,$(FOLDER)/audit) >/dev/null
 	@$(BIN)/ffscil audit --results results/reference/other-sets --out $(call quote,$(FOLDER)/other-sets) >/dev/null
 
+# The plug-in is cut from the tutorial, so that the paper is about the very method that its reader writes.
+paper: PAPER = $(call quote,$(FOLDER)/paper)
+paper: WITH = $(OPTIONS) --plugin $(PAPER)/centred.py --ours centred --reference
+paper: .venv/installed
+	@mkdir -p $(PAPER) && cp reports/paper/paper.tex $(PAPER)
+	@awk '/Save this as `centred.py`/ {found = 1} found && /^```$$/ {exit} copy {print} found && /^```python/ {copy = 1}' \
+	  docs/tutorial.md >$(PAPER)/centred.py
+	@$(BIN)/ffscil sweep reports/paper/experiments.toml $(WITH) >/dev/null
+	@$(BIN)/ffscil report reports/paper/experiments.toml $(WITH) --out $(PAPER)/report >/dev/null
+	@$(BIN)/python tests/support/tex.py $(PAPER)/paper.tex
+
 all-tables: $(EXPERIMENTS) audit
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-quick: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not hub and not slow"
 
 test-hub: .venv/installed
 	$(BIN)/pytest -m hub
