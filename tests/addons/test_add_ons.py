@@ -225,26 +225,37 @@ def test_a_rounded_gram_matrix_still_has_no_negative_scatter():
 
 
 def test_a_regression_on_rounded_gram_matrices_stays_near_the_exact_one():
-    features = torch.randn(3, 12, 40).double() + 3  # few images with a common mean, as a client's shots are
-    grams, heads = features.mT @ features, torch.randn(3, 5, 40).double()
+    features = 0.1 * torch.randn(3, 24, 40).double() + 3  # few images with a large common part, as a client's are
+    exact = torch.stack([triangle(own.T @ own) for own in features]).float()
+    heads = torch.randn(3, 5, 40).double()
+
+    def merged_head(triangles):
+        uppers = torch.stack(list(map(upper_matrix, triangles)))
+        grams = (uppers + uppers.triu(1).mT) * (0.5 + 0.5 * torch.eye(40))
+        return (heads @ grams).sum(0) @ torch.linalg.pinv(grams.sum(0), hermitian=True)
 
     def error(upload):
-        """How far the merged head's outputs on each client's images are from that client's own."""
-        sent = through_four_bits(upload, {"g": torch.stack(list(map(triangle, grams))).float()}, {})["g"]
-        uppers = torch.stack(list(map(upper_matrix, sent)))
-        rounded = uppers + uppers.triu(1).mT
-        damped = 0.9 * rounded + 0.1 * rounded * torch.eye(40)
-        merged = (heads @ damped).sum(0) @ torch.linalg.pinv(damped.sum(0), hermitian=True)
-        return torch.linalg.eigvalsh(rounded).min(), ((merged - heads) @ features.mT).norm()
+        rounded = merged_head(through_four_bits(upload, {"g": exact}, {})["g"])
+        return (rounded - merged_head(exact)).norm() / merged_head(exact).norm()
 
-    (least, rooted), (_, entrywise) = error(Upload(grams=["g"])), error(Upload())
-    assert least > -1e-3 and rooted < 0.5 * entrywise
-    assert through_four_bits(Upload(grams=["g"]), {"g": torch.zeros(0, 6)}, {})["g"].shape == (0, 6)
+    assert error(Upload(grams=["g"])) < 0.001 < 0.01 < error(Upload())
+    for shape in ((0, 6), (3,)):  # no matrix, and one with fewer axes than travel apart
+        assert torch.allclose(
+            through_four_bits(Upload(grams=["g"]), {"g": torch.ones(shape)}, {})["g"], torch.ones(shape)
+        )
+
+
+@pytest.mark.parametrize(("name", "changes"), [("ccvr", {"form": "frozen"}), ("hgp", {"full_covariance": True})])
+def test_full_covariances_survive_four_bits(lab, name, changes):
+    trace = lab.trace(name, **SHORT | changes | {"upload.bits": 4, "federation.rounds": 1})
+    sent = [call.update.message["spreads"] for call in trace.updates if "spreads" in call.update.message]
+    arrived = [message["spreads"] for call in trace.aggregates for message in call.messages if "spreads" in message]
+    assert (torch.cat(arrived) - torch.cat(sent)).norm() < 0.001 * torch.cat(sent).norm()
 
 
 def test_no_sum_of_squares_is_rounded_to_zero_beside_an_outlier():
-    message = {"e": torch.tensor([4900.0, 400.0, 0.01, 0.0])}  # the roots' step is 10
-    assert through_four_bits(Upload(squares=["e"]), message, {})["e"].tolist() == pytest.approx([4900, 400, 100, 0])
+    message = {"e": torch.tensor([1270.0**2, 19.0**2, 0.01, 0.0])}  # at 8 bits, the roots' step is 10
+    assert through_four_bits(Upload(squares=["e"]), message, {})["e"].tolist() == pytest.approx([1270**2, 400, 100, 0])
 
 
 @pytest.mark.parametrize("name", [name for name, one in registry.built_in_methods().items() if not one.info.ceiling])

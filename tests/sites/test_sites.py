@@ -383,8 +383,9 @@ def test_one_class_in_two_spellings_is_refused(sites, listed):
     classes = ["maple tree", *(f"class{label}" for label in range(1, 8))] if listed else []
     if listed:
         (data / "classes.txt").write_text("\n".join(classes))
+    cause = "'maple_tree' of site b is spelt 'maple tree' at site a" if listed else "'maple tree' and 'maple_tree'"
     for start in (lambda: sites.serve("fed-ncm", classes=classes), lambda: sites.simulate("fed-ncm")):
-        with pytest.raises(UserError, match=r"'maple.tree' of site . is spelt 'maple.tree' at site ."):
+        with pytest.raises(UserError, match=cause):
             start()
 
 

@@ -1,7 +1,6 @@
 """Gram matrices and their roots, which stay valid when they are rounded or noisy. All is in fp64 on the CPU."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -55,18 +54,27 @@ def triangular(root: Tensor) -> Tensor:
     return triangle(torch.linalg.qr(root).R).float()
 
 
-def triangular_roots(grams: Tensor) -> Tensor:
-    """Replace each Gram matrix's triangle, along the last axis, with that of its triangular root."""
-    return _each_triangle(grams, lambda gram: triangular(_root(_symmetric_matrix(gram), 0.0)))
+def split_roots(grams: Tensor, axes: int) -> tuple[Tensor, Tensor]:
+    """Factor each triangle along the last axis as L^T L + R^T R. Return the Ls and the triangles of the Rs.
+
+    L has a row for each of the `axes` largest eigenvalues, and R is upper triangular.
+    """
+    rows, size = grams.reshape(-1, grams.shape[-1]), math.isqrt(2 * grams.shape[-1])
+    leading = torch.zeros(len(rows), min(axes, size), size, device="cpu")
+    rest = torch.zeros(rows.shape, device="cpu")
+    for index, gram in enumerate(rows):
+        root = _root(_symmetric_matrix(gram), 0.0)
+        leading[index] = root[-axes:]
+        root[-axes:] = 0
+        rest[index] = triangular(root)
+    return leading, rest.view(grams.shape)
 
 
-def grams_from_roots(roots: Tensor) -> Tensor:
-    """Undo `triangular_roots`."""
-    return _each_triangle(roots, lambda root: triangle(upper_matrix(root).T @ upper_matrix(root)))
-
-
-def _each_triangle(triangles: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    rows = triangles.reshape(-1, triangles.shape[-1]).cpu().clone()
+def joined_roots(leading: Tensor, rest: Tensor) -> Tensor:
+    """Undo `split_roots`."""
+    rows = rest.reshape(-1, rest.shape[-1])
+    grams = torch.zeros(rows.shape, device="cpu")
     for index, row in enumerate(rows):
-        rows[index] = change(row)
-    return rows.view(triangles.shape).to(triangles.device)
+        root = torch.cat([leading[index].cpu().double(), upper_matrix(row)])
+        grams[index] = triangle(root.T @ root)
+    return grams.view(rest.shape)

@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from ffscil.addons.grams import (
     gram_from_root,
-    grams_from_roots,
+    joined_roots,
     scatter_root,
+    split_roots,
     triangular,
-    triangular_roots,
     upper_matrix,
 )
 from ffscil.addons.hooks import AddOn, Merge, SiteStep, Turn
@@ -26,7 +26,10 @@ CHANGE = ":change"  # it ends the name of a trained tensor's difference from the
 ROOT = ":sqrt"  # it ends the name of a root that travels in place of a Gram matrix, or of squares
 GRAM_ROOT = "gram:root"  # the root of what the class means leave of the class statistics' Gram matrix
 BITS_OF_TYPE = {torch.int16: 16, torch.int8: 8, torch.uint8: 4}  # a byte holds two codes of 4 bits
-LEAST_BITS_BESIDE_GRAM = 8
+LEAST_BITS_IF_MAGNIFIED = 8
+# Features have a large common part, whose rounding errors would drown their differences. Where no class means carry
+# that part, a Gram matrix's leading axes travel apart.
+LEADING, LEADING_AXES, LEADING_BITS = ":leading", 8, 16
 
 
 def largest_code(bits: int) -> int:
@@ -102,12 +105,17 @@ class Quantising(AddOn):
         for name, tensor in tensors.items():
             if not tensor.is_floating_point():
                 message[name] = tensor
-            elif GRAM_ROOT in tensors and name in ("means", "sums"):
-                # The matrix's inverse magnifies their errors, and beside it they take few bytes.
-                message |= encoded(name, tensor, max(self.bits, LEAST_BITS_BESIDE_GRAM))
             else:
-                message |= encoded(name, tensor, self.bits, _rounding_of(name, upload))
+                message |= encoded(name, tensor, self._bits_of(name, upload, tensors), _rounding_of(name, upload))
         return replace(update, message=message)
+
+    def _bits_of(self, name: str, upload: Upload, tensors: Tensors) -> int:
+        """Give more bits to small tensors whose errors the server's inverse or division magnifies."""
+        if name.endswith(LEADING):
+            return LEADING_BITS
+        is_beside_gram = GRAM_ROOT in tensors and name in ("means", "sums")
+        is_divisor = name.removesuffix(ROOT) in upload.squares
+        return max(self.bits, LEAST_BITS_IF_MAGNIFIED) if is_beside_gram or is_divisor else self.bits
 
     def at_server(self, messages: list[Tensors], merge: Merge) -> list[Tensors]:
         return [_restored(_all_decoded(message), self.upload(merge.phase), merge.download) for message in messages]
@@ -135,8 +143,10 @@ def _for_rounding(message: Tensors, upload: Upload, download: Tensors) -> Tensor
     if upload.gram and "gram" in message:
         root = scatter_root(message.pop("gram"), _means(message), message["counts"])
         message[GRAM_ROOT] = triangular(root)
-    for name in message.keys() & {*upload.grams, *upload.squares}:
-        message[name + ROOT] = triangular_roots(message.pop(name)) if name in upload.grams else message.pop(name).sqrt()
+    for name in message.keys() & set(upload.grams):
+        message[name + LEADING], message[name + ROOT] = split_roots(message.pop(name), LEADING_AXES)
+    for name in message.keys() & set(upload.squares):
+        message[name + ROOT] = message.pop(name).sqrt()
     return message
 
 
@@ -148,7 +158,7 @@ def _restored(message: Tensors, upload: Upload, download: Tensors) -> Tensors:
         message["gram"] = gram_from_root(upper_matrix(message.pop(GRAM_ROOT)), _means(message), message["counts"])
     for name in (name for name in (*upload.grams, *upload.squares) if name + ROOT in message):
         root = message.pop(name + ROOT)
-        message[name] = grams_from_roots(root) if name in upload.grams else root.square()
+        message[name] = joined_roots(message.pop(name + LEADING), root) if name in upload.grams else root.square()
     return message
 
 
