@@ -363,7 +363,8 @@ def test_the_experiment_shows_bytes_and_epsilon_and_names_the_add_ons(lab, cli, 
     (row,) = [line for line in shown.splitlines() if line.lstrip("| ").startswith("4 bits")][:1]
     assert f"{average(record.row('strict')):.2f}" in row
     assert f"{sum(exchange.bytes_up for exchange in record.exchanges) / 1e6:.3f}" in row
-    assert "Fed-NCM (4 bits): upload.bits=4 quantises" in shown
-    assert "protects each training image" in shown and "Clients share images" in shown
+    notes = (tmp_path / "out" / "setup.md").read_text()
+    assert "Fed-NCM (4 bits): upload.bits=4 quantises" in notes
+    assert "protects each training image" in notes and "Clients share images" in notes
     for name in ("accuracy_against_bytes", "accuracy_against_epsilon"):
         assert {".tex", ".png"} <= {path.suffix for path in (tmp_path / "out").glob(f"{name}_strict*")}
