@@ -97,9 +97,12 @@ class FedAvg(Method):
         model = with_centred_rows(group_of(state, MODEL), task)
         return state | grouped(MODEL, model)
 
+    def embed(self, state: Tensors, images: Tensor) -> Tensor:
+        """Compute the features that the head classifies."""
+        return self.backbone.features(images, lora_slots(group_of(state, MODEL)))
+
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
-        model = group_of(state, MODEL)
-        return head_logits(model, self.backbone.features(images, lora_slots(model)))
+        return head_logits(group_of(state, MODEL), self.embed(state, images))
 
     def notes(self, state: Tensors) -> list[str]:
         return [LORA_NOTE, CENTRED_NOTE] if self.settings.centre_rows else [LORA_NOTE]

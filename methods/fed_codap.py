@@ -124,6 +124,12 @@ class FedCodaP(PromptsAndHead):
     def describe_upload(self, phase: Phase) -> Upload:
         return Upload(trained=["*"])
 
+    def _test_features(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
+        return self.backbone.features(images, self.slots(state, self.backbone.features(images), latest))
+
+    def embed(self, state: Tensors, images: Tensor) -> Tensor:
+        """Compute the features that the finished model classifies, each under its image's own prompt."""
+        return self._test_features(state, images, self.shape.tasks[-1])
+
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
-        features = self.backbone.features(images, self.slots(state, self.backbone.features(images), latest))
-        return head_logits(state, features)[:, : latest.stop]
+        return head_logits(state, self._test_features(state, images, latest))[:, : latest.stop]

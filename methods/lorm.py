@@ -228,8 +228,12 @@ class LoRM(Method):
     def end_task(self, state: Tensors, task: Task) -> Tensors:
         return with_centred_rows(state, task) if self.settings.centre_rows else state
 
+    def embed(self, state: Tensors, images: Tensor) -> Tensor:
+        """Compute the features that the head classifies."""
+        return with_lora(self.backbone, final_factors(state)).features(images)
+
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
-        logits = head_logits(state, with_lora(self.backbone, final_factors(state)).features(images))
+        logits = head_logits(state, self.embed(state, images))
         return logits.masked_fill(~state["known"], -math.inf)[:, : latest.stop]
 
     def notes(self, state: Tensors) -> list[str]:

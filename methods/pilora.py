@@ -138,8 +138,15 @@ class PILoRA(Method):
             "prototypes": prototypes
         }
 
-    def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
+    def _test_features(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
         tasks = latest.index + 1 if self.settings.sum_loras else 1
         slots = Slots(lora={BLOCK: (state["down"][:tasks].sum(0), state["up"][:tasks].sum(0))})
-        scores = -distances(self.backbone.features(images, slots), state["prototypes"])
+        return self.backbone.features(images, slots)
+
+    def embed(self, state: Tensors, images: Tensor) -> Tensor:
+        """Compute the features that the finished model classifies."""
+        return self._test_features(state, images, self.shape.tasks[-1])
+
+    def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
+        scores = -distances(self._test_features(state, images, latest), state["prototypes"])
         return seen_scores(scores, latest, self.settings.untrained_rows_compete)

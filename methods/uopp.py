@@ -372,6 +372,11 @@ class PaperUOPP(Method):
         """Choose the task whose key best matches each image's query, which is t-hat of Eq. 7."""
         return choose(cosines(self.backbone.features(images), state["keys"][: latest.index + 1]), 1, batch_size)[:, 0]
 
+    def embed(self, state: Tensors, images: Tensor) -> Tensor:
+        """Compute the features that the finished model classifies, each under the prompt that its image is sent to."""
+        routes = self.route(state, images, self.shape.tasks[-1])
+        return self.backbone.features(images, self.slots(state["prompts"][routes]))
+
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
         routes = self.route(state, images, latest)
         features = self.backbone.features(images, self.slots(state["prompts"][routes]))

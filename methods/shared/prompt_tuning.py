@@ -120,9 +120,16 @@ class PromptPool(PromptsAndHead):
     def describe_upload(self, phase: Phase) -> Upload:
         return Upload(trained=["*"])
 
-    def _scores(self, state: Tensors, images: Tensor, latest: Task, batch_size: int) -> Tensor:
+    def _test_features(self, state: Tensors, images: Tensor, latest: Task, batch_size: int) -> Tensor:
         chosen = self.test_choice(state["keys"], self.backbone.features(images), latest, batch_size)
-        logits = head_logits(state, self.features(state, images, chosen, batch_size, train=False))
+        return self.features(state, images, chosen, batch_size, train=False)
+
+    def embed(self, state: Tensors, images: Tensor) -> Tensor:
+        """Compute the features that the finished model classifies, each under its image's own prompts."""
+        return self._test_features(state, images, self.shape.tasks[-1], 1)
+
+    def _scores(self, state: Tensors, images: Tensor, latest: Task, batch_size: int) -> Tensor:
+        logits = head_logits(state, self._test_features(state, images, latest, batch_size))
         return seen_scores(logits, latest, self.settings.untrained_rows_compete)
 
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:

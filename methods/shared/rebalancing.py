@@ -186,8 +186,12 @@ class Rebalancing(Method):
             descend(optimiser, drawn_batches(gaussians, classes, settings.draws_per_class, DRAWS_PER_BATCH), losses)
         return {name: with_rows(state[name], classes, head[name].detach()) for name in HEAD}
 
+    def embed(self, state: Tensors, images: Tensor) -> Tensor:
+        """Compute the features that the head classifies."""
+        return self.features(group_of(state, NETWORK), images)
+
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:
-        logits = head_logits(state, self.features(group_of(state, NETWORK), images))
+        logits = head_logits(state, self.embed(state, images))
         return logits.masked_fill(~state["known"], -math.inf)[:, : latest.stop]
 
     def for_release(self, state: Tensors) -> Tensors:
