@@ -10,6 +10,8 @@ from torch.nn import functional
 from torchdiffeq import odeint_adjoint
 from torchdiffeq._impl.fixed_grid import RK4
 
+from ffscil.backbones.flops import is_counting
+
 from .shared.graphs import replayed
 
 END_TIME = 40.0
@@ -169,7 +171,8 @@ class GradNet(nn.Module):
             adjoint_of = [tensor for tensor in (*self.parameters(), samples) if tensor.requires_grad]
             return solve(lambda time, p: self(time, p, *episode), prototypes, steps, adjoint_of)
         solution = Solution(self, steps)
-        if prototypes.is_cuda and not (adjoint or self.has_dropout):  # a CUDA graph may draw no random number
+        # A CUDA graph may draw no random number, and it hides its operations from a count.
+        if prototypes.is_cuda and not (adjoint or self.has_dropout or is_counting()):
             return solution.from_graph(prototypes, *episode)
         return solution(prototypes, *episode)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ffscil.backbones.flops import is_counting
 from ffscil.backbones.vit import PromptedViT
 from ffscil.devices import to_device
 from ffscil.method import LocalData, Shape, Task
@@ -31,7 +32,7 @@ class Views:
         self._upright: Tensor | None = None
         self._mirrored: Tensor | None = None
         never_recurs = shape.augment == "crop" and shape.query == "view"
-        if vit.remembers and not never_recurs:
+        if vit.remembers and not never_recurs and not is_counting():
             self._upright = sample.map(vit.features)
             if shape.augment == "flip" and shape.mirror and shape.query == "view":
                 self._mirrored = sample.map(lambda images: vit.features(images.flip(-1)))

@@ -14,6 +14,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ffscil.backbones.flops import counted, is_counting
 from ffscil.errors import UserError
 from ffscil.io.console import say
 from ffscil.io.locks import has_system_locks
@@ -144,15 +145,26 @@ class FeatureMemo:
         if self.store and (absent := [key for key in keys if key not in self._features]):
             self._features.update(self.store.read(absent))
         missing = list({key: position for position, key in enumerate(keys) if key not in self._features}.values())
-        self._features.update(zip((keys[at] for at in missing), self._passes(missing, compute), strict=True))
-        if self.store:
+        with self._counted_as_passes(len(keys), compute):
+            self._features.update(zip((keys[at] for at in missing), self._passes(missing, compute), strict=True))
+        if self.store and not is_counting():  # features round differently while FLOPs are counted
             self.store.write({keys[position]: self._features[keys[position]] for position in missing})
         return torch.stack([self._features[key] for key in keys]).to(self._device)
 
     @torch.no_grad()
     def computed(self, count: int, compute: Callable[[Tensor], Tensor]) -> Tensor:
         """Give the features that `lookup` would give with an empty cache, and keep none of them."""
-        return torch.stack(list(self._passes(list(range(count)), compute))).to(self._device)
+        with self._counted_as_passes(count, compute):
+            return torch.stack(list(self._passes(list(range(count)), compute))).to(self._device)
+
+    @contextmanager
+    def _counted_as_passes(self, count: int, compute: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Let a count of FLOPs see one pass for each feature, whatever is cached or padded inside."""
+        if is_counting():
+            with counted(count):
+                compute(torch.tensor([0], device=self._device))
+        with counted(0):
+            yield
 
     def _passes(self, wanted: list[int], compute: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
         for start in range(0, len(wanted), self._batch_size):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ffscil.backbones.flops import counted
 from ffscil.io.files import hash_json
 from ffscil.tensors import digest
 
@@ -80,7 +81,7 @@ def computation_key(network: Callable[[Tensor], Tensor], probe: Tensor) -> bytes
     tensor's values in Python.
     """
     random_state = _random_state(probe.device)
-    with torch.no_grad(), _Trace() as trace:
+    with torch.no_grad(), counted(0), _Trace() as trace:
         network(probe)
     is_pure = all(tensor._version == version for tensor, version in trace.outside)
     if trace.is_complete and is_pure and torch.equal(random_state, _random_state(probe.device)):

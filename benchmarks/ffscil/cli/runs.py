@@ -31,6 +31,7 @@ from ffscil.runs.reference import reference_records
 from ffscil.runs.results import read_records, require_folders
 from ffscil.sweeps.cluster import Resources, check_address
 from ffscil.sweeps.estimate import duration, like_runs, total_in_words, typical_seconds
+from ffscil.sweeps.experiment import Request
 from ffscil.sweeps.hardware import planned_device_kind, requested_device
 from ffscil.sweeps.search import FEW_SHOT_TRIALS, TRIALS
 from ffscil.tracking.content import run_config
@@ -132,6 +133,17 @@ def _not_in_other_folders(plans: list[RunPlan], args: Namespace) -> list[RunPlan
     return left
 
 
+def _plans_with_costs(request: Request) -> list[RunPlan]:
+    """List the first seed's plan for each row of a table of costs. FLOPs hardly depend on the seed."""
+    outputs = [output for output in request.experiment.outputs if output.kind == "costs"]
+    return [
+        request.plan(variant, method, request.wanted_seeds(variant)[0])
+        for variant in request.variants()
+        if any(variant.name in output.variants or not output.variants for output in outputs)
+        for method in request.methods_of(variant)
+    ]
+
+
 def sweep(args: Namespace) -> int:
     require_folders(args.all_results[:-1])
     if is_study(args.experiment):
@@ -173,6 +185,11 @@ def sweep(args: Namespace) -> int:
         )
     else:
         failures = local.sweep(left, args.data, args.results, lambda run, wait: execute(run, wait, tracker))
+    to_count = [plan for plan in _plans_with_costs(request) if plan in left]
+    if not args.ray:
+        failures += local.count_missing_flops(to_count, args.data, args.results)
+    elif to_count:
+        say("To count the FLOPs for the table of costs, repeat the command without --ray. It trains no run again.")
     return local.conclude(len(plans), failures)
 
 

@@ -62,6 +62,21 @@ PROVENANCE_EXAMPLE = {"device": "cpu", "processor": "", "precision": "fp32", "th
 LATER_PROVENANCE = {"plugin_source": "", "checkpoint_hash": ""}  # which a record may lack
 
 
+class TaskFlops(BaseModel):
+    """The operations of a task that has one round, with the work that opens and closes it."""
+
+    client: Tally  # of one client that takes part in every exchange
+    server: Tally
+
+
+class Flops(BaseModel):
+    """A run's floating-point operations, as `runs/flops.py` counts them."""
+
+    base: TaskFlops
+    few_shot: TaskFlops  # of the first such task
+    prediction: Tally  # of one image, after that task
+
+
 class Record(History):
     """A finished run: what was asked for, what it ran on, and what was measured."""
 
@@ -92,6 +107,7 @@ class Record(History):
     notes: list[str]
     provenance: dict[str, Any]
     finished: str
+    flops: Flops | None = None  # counted after the run, by a sweep whose report has a table of costs
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:

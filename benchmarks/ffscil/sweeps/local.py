@@ -11,7 +11,9 @@ from typing import Protocol
 from ffscil.errors import RunFailed, UserError
 from ffscil.io.console import say
 from ffscil.plan import RunPlan
+from ffscil.runs.flops import add_flops
 from ffscil.runs.identity import RunBusy, finished_copy
+from ffscil.runs.record import read_record
 from ffscil.runs.runner import LoadedData, Run, prepare
 
 
@@ -65,6 +67,24 @@ def sweep(
     plans: Sequence[RunPlan], data: str | None, results: Path, execute: Callable[[Run, bool], Path]
 ) -> list[Failure]:
     return run_in_turn([(run.plan, partial(execute, run)) for run in checked_runs(plans, data, results)])
+
+
+def count_missing_flops(plans: Sequence[RunPlan], data: str | None, results: Path) -> list[Failure]:
+    """Add the FLOPs to the record of each finished run in `results` that lacks them."""
+    loaded: LoadedData = {}
+    failures = []
+    for plan in plans:
+        run = prepare(plan, data, results, loaded)
+        if run.is_finished() and read_record(run.directory).flops is None:
+            say(f"{plan.title}: counting FLOPs, in one round of the base task and one of the next")
+            try:
+                add_flops(run)
+            except Exception as error:
+                say(f"Failed: {error}" if isinstance(error, (RunFailed, UserError)) else traceback.format_exc())
+                failures.append(
+                    Failure(plan, RunFailed(f"The run is finished, but its FLOPs are not counted. {error}"))
+                )
+    return failures
 
 
 def run_in_turn(runs: Sequence[tuple[Titled, Callable[[bool], Path]]]) -> list[Failure]:
