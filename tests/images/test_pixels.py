@@ -224,6 +224,4 @@ def test_predict_uses_the_runs_scale_or_the_default_where_it_has_none(cli, tmp_p
     assert record["provenance"].pop("pixel_range") == [300, 363]
     path.write_text(json.dumps(record))
     code, out, err = cli("predict", path.parent, *tests)
-    assert (
-        code == 0 and len({line[-1] for line in out.splitlines()[1:]}) == 1 and "3 images come out nearly flat" in err
-    )
+    assert (code, out) == (2, "") and "comes out nearly black" in err

@@ -23,7 +23,7 @@ from ffscil.deploy.calibration import REJECT_SHARE, Calibration, why_uncalibrate
 from ffscil.deploy.calibration_fitting import plain_features, untrained_features
 from ffscil.deploy.confidence import probabilities
 from ffscil.deploy.description import Description
-from ffscil.deploy.inputs import Images, each_image, pixels_of
+from ffscil.deploy.inputs import Images, checked_pixels, each_image
 from ffscil.devices import Compute
 from ffscil.errors import UserError, listing
 from ffscil.images.decoding import PixelRange
@@ -203,7 +203,7 @@ class Model:
     def _pixels_in_batches(self, images: Images, batch_size: int) -> Iterator[np.ndarray]:
         flat = []
         for batch in _batches(enumerate(each_image(images)), batch_size):
-            pixels = np.stack([pixels_of(image, self.shape.image_side, self.pixel_range) for _, image in batch])
+            pixels = np.stack([checked_pixels(image, self.shape.image_side, self.pixel_range) for _, image in batch])
             for (position, image), own in zip(batch, pixels, strict=True):
                 if np.ptp(own) < FLAT_LEVELS:
                     flat.append(str(image) if isinstance(image, str | PathLike) else f"the image at index {position}")

@@ -16,8 +16,9 @@ import numpy as np
 
 from ffscil.deploy.answers import Answer, answer_rows, ranked
 from ffscil.deploy.confidence import lowest_share, probabilities
+from ffscil.deploy.inputs import checked_pixels
 from ffscil.errors import UserError, listing
-from ffscil.images.decoding import PixelRange, decode
+from ffscil.images.decoding import PixelRange
 from ffscil.images.listing import find_images
 from ffscil.io.plain_text import write_csv
 
@@ -62,7 +63,8 @@ class OnnxModel:
         answers = []
         for start in range(0, len(paths), BATCH_SIZE):
             batch = paths[start : start + BATCH_SIZE]
-            outputs = self.outputs(np.stack([decode(path, self.about["image_side"], pixel_range) for path in batch]))
+            pixels = [checked_pixels(path, self.about["image_side"], pixel_range) for path in batch]
+            outputs = self.outputs(np.stack(pixels))
             confidences = probabilities(outputs["scores"], self.about["temperature"])
             is_unknown = np.zeros(len(batch), bool) if threshold is None else outputs["likeness"] < threshold
             answers += ranked(self.classes, outputs["scores"], confidences, is_unknown, top)
