@@ -191,9 +191,20 @@ def test_any_other_table_that_names_the_images_stops_the_run(root, name):
         labels_in(root)
 
 
-@pytest.mark.parametrize(("name", "text"), [("labels.csv", "file_name,label\n"), ("metadata.jsonl", "\n")])
-def test_an_empty_label_file_stops_the_run(root, name, text):
-    (root / name).write_text(text)
+EMPTY = {
+    "labels.csv": b"file_name,label\n",
+    "metadata.jsonl": b"\n",
+    "project-3.csv": b"",
+    "project-4.csv": b"image;choice\r\n;\r\n;\r\n",
+    "project-5.tsv": "image\tchoice\r\n".encode("utf-16"),
+    "project-3.json": "[ ]\n".encode("utf-8-sig"),
+    "part-0.parquet": pd.DataFrame({"photo": [], "fruit": []}).to_parquet(),
+}
+
+
+@pytest.mark.parametrize(("name", "content"), EMPTY.items(), ids=EMPTY)
+def test_an_empty_export_of_any_name_stops_the_run(root, name, content):
+    (root / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name} has no rows"):
         labels_in(root)
 
@@ -204,9 +215,20 @@ def test_a_lesson_never_takes_its_folders_name_in_place_of_a_table(root):
         read_lesson(root / "batch_0", None, "")
 
 
-def test_a_file_about_each_image_is_no_table(root):
-    for path in LABELS:
-        (root / f"{path}.json").write_text(json.dumps({"title": path, "sizes": [*range(12)]}))
+@pytest.mark.parametrize("form", ["{path}.json", "{folder}/{stem}.xml", "{folder}/{stem}.CLS", "labels/{stem}.txt"])
+def test_a_label_file_for_each_image_stops_the_run_unless_a_table_labels_them(root, form):
+    for path, label in LABELS.items():
+        sidecar = root / form.format(path=path, folder=path[:7], stem=path[8:-4])
+        sidecar.parent.mkdir(exist_ok=True)
+        sidecar.write_text(json.dumps({"label": label}))
+    with pytest.raises(UserError, match=r"12 files are each named after an image.*labels\.csv"):
+        labels_in(root)
+    save(root / "labels.csv", [plain(*pair) for pair in LABELS.items()])
+    assert labels_in(root) == LABELS
+
+
+def test_a_note_about_one_image_does_no_harm(root):
+    (root / f"{FIRST}.json").write_text("{}")
     assert set(labels_in(root).values()) == {"batch_0", "batch_1"}
 
 

@@ -1,5 +1,6 @@
-"""Noticing a table that names the images and was not read as labels, so that folders never stand in for its labels."""
+"""Noticing files that may hold the images' labels and were not read, so that folders never stand in for labels."""
 
+import codecs
 import os
 import re
 import sys
@@ -24,11 +25,12 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".ods")  # zip archives of XML
 SUFFIXES = (
     *LABEL_SUFFIXES,
     *WORKBOOK_SUFFIXES,
-    *(".txt", ".tab", ".lst", ".ndjson", ".manifest", ".xml", ".yaml", ".yml", ".xls"),
+    *(".txt", ".tab", ".lst", ".ndjson", ".manifest", ".xml", ".yaml", ".yml", ".xls", ".cls"),
     *(".arrow", ".feather", ".pkl", ".pickle", ".db", ".sqlite"),
 )
 SAMPLE_BYTES = 8_000_000
 MANY_NAMES = 10  # a README may show fewer as examples
+BYTE_ORDER_MARKS = codecs.BOM_UTF8 + codecs.BOM_UTF16
 # A word in ASCII, with the suffix if it is an image's. So a table's encoding and separators make no difference.
 WORD = re.compile(rf"[a-z0-9_]*+(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})|[a-z0-9_]++")
 
@@ -38,8 +40,9 @@ def _sample(path: str) -> bytes:
     if path.lower().endswith(".parquet"):
         from pyarrow import ArrowException, parquet
 
-        with suppress(ArrowException, OSError, StopIteration), open(path, "rb") as file:
-            return str(next(parquet.ParquetFile(file).iter_batches(1000)).to_pydict()).encode()[:SAMPLE_BYTES]
+        with suppress(ArrowException, OSError), open(path, "rb") as file:
+            rows = next(parquet.ParquetFile(file).iter_batches(1000), None)
+            return str(rows.to_pydict()).encode()[:SAMPLE_BYTES] if rows else b""
     if path.lower().endswith(WORKBOOK_SUFFIXES):
         with suppress(zipfile.BadZipFile, zlib.error, RuntimeError), zipfile.ZipFile(path) as workbook:
             parts = [name for name in workbook.namelist() if re.search(r"(Strings|sheet\d|content)\.xml$", name)]
@@ -92,19 +95,34 @@ class ImageNames:
         return by_name >= MANY_NAMES or max(by_name, by_stem) > half
 
 
-def _is_empty_label_file(path: str) -> bool:
-    """Recognise an export that failed: a label file with nothing in it, or only a header."""
-    most_lines = 1 if path.lower().endswith(TABLE_SUFFIXES) else 0
-    return is_label_file(path) and len(_sample(path).strip().splitlines()) <= most_lines
+def _is_empty_export(path: str) -> bool:
+    """Recognise an export that failed, whatever its name: a table with nothing in it, or only a header."""
+    if not path.lower().endswith(LABEL_SUFFIXES):
+        return False
+    content = _sample(path).replace(b"\0", b"").lstrip(BYTE_ORDER_MARKS)
+    if path.lower().endswith(TABLE_SUFFIXES):
+        return sum(bool(line.strip(b' \t,;"')) for line in content.splitlines()) <= 1
+    return b"".join(content.split()) in (b"", b"[]", b"{}")
 
 
 def require_no_unread_table(files: Sequence[str], images: Sequence[str]) -> None:
-    """Stop if one of these files is a table that names the `images`, which only their folders label."""
+    """Stop if these files may hold the labels of the `images`, which only their folders label."""
     names = ImageNames(images)
-    for path in files if images else ():
-        if _is_empty_label_file(path):
+    tables = [path for path in files if images and path.lower().endswith(SUFFIXES)]
+    sidecars = [path for path in tables if names.has_sidecar(path)]
+    if len(sidecars) >= MANY_NAMES or len(sidecars) > len(images) / 2:
+        raise UserError(
+            printable(
+                f"{len(sidecars)} files are each named after an image, as {sidecars[0]} is. Labels in that form are "
+                "not read, so the folders may not be the classes. If these files hold the labels, gather them in a "
+                "labels.csv, with the columns file_name and label. If the folders are the classes, move these files "
+                "out of the data."
+            )
+        )
+    for path in (path for path in tables if not names.has_sidecar(path)):
+        if _is_empty_export(path):
             raise UserError(printable(f"{path} has no rows. Fill it, or remove it if the folders are the classes."))
-        if path.lower().endswith(SUFFIXES) and not names.has_sidecar(path) and names.are_in(path):
+        if names.are_in(path):
             raise UserError(
                 printable(
                     f"{path} names the images, and gives them no labels in a form that can be read, so their folders "
