@@ -27,6 +27,29 @@ OWN_COLUMNS = ("seed", "shots", *OPERATIONAL)  # never part of a variant
 SHOT_RULE = "federation.few_shot_images"
 # Under shots=all, or where each client draws its own shots, the preset "PROFILE/<this>" has the last word.
 MANY_SHOT, OWN = "many-shot", "own"
+FIT = "data.fit"
+CLIENTS_PER_ROUND, NAMED_SITES = "federation.clients_per_round", "federation.named_sites"
+
+ALL_IMAGES = "all_images"
+# What that setting fixes. One client holds all the images, unless the data names its sites, which then all take part.
+NOTHING_LEFT_OUT: dict[str, Any] = {
+    "shots": "all",
+    "data.index_lists": "",
+    "split.base_images": 0,
+    "split.few_shot_tasks": 0,
+    "federation.clients": 1,
+    CLIENTS_PER_ROUND: 1,
+    NAMED_SITES: "all",
+    "federation.class_share": 1.0,
+    "federation.class_share_max": 0.0,
+    "federation.client_images": 0,
+    "federation.base_images": "shared",
+    SHOT_RULE: "shared",
+    "federation.dropout": 0.0,
+    "tuning.enabled": False,
+}
+# The card's accuracy needs a test, and the check of the calibration reads no more images of a class than this.
+SMALL_TEST = {"data.held_out_images": 100, "split.test_images": 100}
 
 
 @dataclass(frozen=True)
@@ -59,10 +82,24 @@ class RunPlan:
 
     @property
     def command(self) -> str:
-        words = ["ffscil", "run", "--method", self.method.name, "--profile", self.profile, "--dataset", self.dataset]
-        for key, value in self.changed.items():
+        return run_command(self.method.name, self.profile, self.dataset, self.changed)
+
+
+def run_command(method: str, profile: str, dataset: str | None, changed: Mapping[str, Any]) -> str:
+    """Write the command of a run with these changed settings. With no `dataset`, it is the server's for real sites."""
+    words = ["ffscil", "run" if dataset else "serve", "--method", method, "--profile", profile]
+    words += ["--dataset", dataset] if dataset else []
+    for key, value in changed.items():
+        if key == ALL_IMAGES:
+            words.append("--all-images")
+        else:
             words += [f"--{key}", str(value)] if key in ("seed", "shots") else ["--set", describe({key: value})]
-        return shlex.join(words)
+    return shlex.join(words)
+
+
+def with_all_images(changed: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn a run's changed settings into those of the run that trains the same method on all images."""
+    return {key: value for key, value in changed.items() if key not in NOTHING_LEFT_OUT} | {ALL_IMAGES: True}
 
 
 def describe(settings: Mapping[str, Any]) -> str:
@@ -176,10 +213,14 @@ def preset(method: MethodInfo, names: Sequence[str]) -> dict[str, Any]:
 def default_settings(
     method: MethodInfo, profile: Profile, dataset: str, overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Give every setting's value before the user's `overrides`, which only choose the shot rule and the presets."""
+    """Give every setting's value before the user's `overrides`, which only choose among sets of defaults."""
     stated = with_dotted_keys(overrides or {})
     harness = flatten(find_dataset(dataset).settings) | flatten(profile.settings)
     harness |= shot_rule(profile, dataset, stated) | flatten(profile.datasets.get(dataset, {}))
+    if stated.get(ALL_IMAGES) is True:
+        harness |= NOTHING_LEFT_OUT | SMALL_TEST
+    elif CLIENTS_PER_ROUND in stated:  # whoever states this number wants sites to be drawn
+        harness[NAMED_SITES] = "drawn"
     own = method.defaults | {key: value for key, value in profile.training.items() if key in method.defaults}
     own |= preset(method, preset_names(profile, dataset, regime(harness | stated)))
     return flatten(validated(RunSettings, nest(harness)).model_dump() | {"method": own})
@@ -206,6 +247,14 @@ def plan_run(
     nested = nest(defaults | given)
     method_settings = nested.pop("method", {})
     changed = {key: value for key, value in sorted(given.items()) if value != defaults[key]}
+    if given.get(ALL_IMAGES) is True and (clashes := [key for key in changed if key in NOTHING_LEFT_OUT]):
+        raise UserError(
+            f"--all-images needs {describe({clashes[0]: defaults[clashes[0]]})}, so that no image is left out, but the "
+            f"command has {describe({clashes[0]: given[clashes[0]]})}. Leave out one of the two."
+        )
+    usual_sites = flatten(find_dataset(dataset).settings).get(NAMED_SITES, "drawn")
+    if CLIENTS_PER_ROUND in given and defaults[NAMED_SITES] != usual_sites:
+        changed[CLIENTS_PER_ROUND] = given[CLIENTS_PER_ROUND]  # even at its default, it made the sites drawn
     settings = validated(RunSettings, nested)
     for key in ("split.base_classes", "split.ways"):
         if settings.split.tasks and key in changed:

@@ -106,8 +106,12 @@ class DataSettings(Section):
     """The folder of the community's session_N.txt files, which fix the training images of each task."""
     image_side: Annotated[int, Field(ge=32, le=limits.SIDE)] = 128
     """The side, in pixels, at which images of mixed sizes are stored."""
+    fit: Literal["crop", "squash"] = "crop"
+    """How an image becomes square: "crop" keeps its centre, and "squash" resizes the whole of it."""
     test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share of each class that is held out for the test, where the data has no split."""
+    held_out_images: Natural = 0
+    """The most images of a class that are held out, where the data has no split. With 0 only the share counts."""
     pixel_range: str = "auto"
     """The values of deep and float images that become black and white, as LOW,HIGH, or "auto"."""
     encoding: Encoding = ""
@@ -123,6 +127,8 @@ class FederationSettings(Section):
     """The number of clients."""
     clients_per_round: Clients = 6
     """The number of clients that are drawn in each round."""
+    named_sites: Literal["drawn", "all"] = "drawn"
+    """Where the data names its sites, whether clients_per_round of them are "drawn" in a round, or "all" take part."""
     rounds: Rounds = 10
     """The number of rounds in each few-shot task."""
     base_rounds: Rounds = 10
@@ -268,6 +274,8 @@ class RunSettings(Section):
 
     shots: Shots = 5
     """The number of images of a novel class. With "all" the later tasks have as many as the base task."""
+    all_images: bool = False
+    """Whether the run trains on every training image of every class, for a model to ship and not for a comparison."""
     seed: Seed = 0
     """The seed of all random draws."""
     device: str = "auto"

@@ -222,5 +222,3 @@ def test_names_meet_the_models_own():
     for name, cause in (("xray", "could be"), ("Unknown", "cannot be named")):
         with pytest.raises(UserError, match=cause):
             with_known_spellings({name: ["1"]}, known)
-    with pytest.raises(UserError, match="'maple_tree' is also spelt 'Maple tree'"):
-        with_known_spellings({"Maple tree": ["1"], "maple_tree": ["2"]}, known)

@@ -118,7 +118,7 @@ def learn(args: Namespace) -> None:
     model = load_model(args.model, device=args.device)
     paths = with_known_spellings(paths, model.shape.class_names)
     learning.require_teachable(model, list(paths))
-    pixels = read_pixels(paths, model.shape.image_side, model.pixel_range, args.skip_unreadable)
+    pixels = read_pixels(paths, model.shape.image_side, model.pixel_range, args.skip_unreadable, model.fit)
     taught, progress = learning.learn(model, pixels)
     taught = write_pack(taught, args.out)
 

@@ -68,6 +68,13 @@ OPTIONS: dict[str, dict[str, object]] = {
     "--dataset": {"help": "see `ffscil list datasets` (default: the profile's)"},
     "--data": {"metavar": "DIR", "help": "the data set's folder or its parent (default: $FFSCIL_DATA, or the cache)"},
     "--shots": {"type": as_shots, "metavar": "K", "help": "images per novel class, or all (default: 5)"},
+    "--all-images": {
+        "action": "append_const",
+        "dest": "set",
+        "const": "all_images=true",
+        "default": [],
+        "help": "train a model to ship on all images, apart from a test split or at most 100 held out of each class",
+    },
     "--seed": {"type": int, "metavar": "N", "help": "default: 0"},
     "--set": {"action": "append", "default": [], "metavar": "KEY=VALUE", "help": "change a setting; repeatable"},
     "--results": {

@@ -226,9 +226,8 @@ def tune(args: Namespace) -> None:
 
 
 def add_commands(commands: Commands) -> None:
-    command(
-        commands, "run", run, "train and evaluate one method", f"--method {SCENARIO} --shots --seed --tuned --wandb"
-    )
+    options = f"--method {SCENARIO} --shots --all-images --seed --tuned --wandb"
+    command(commands, "run", run, "train and evaluate one method", options)
     options = f"{SCENARIO} --methods --seeds --reference --ours --tuned --dry-run --wandb --ray --cpus --gpus --memory"
     command(commands, "sweep", sweep, "make all runs of an experiment", options).add_argument(
         "experiment", help=EXPERIMENT_HELP

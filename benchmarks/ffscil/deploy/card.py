@@ -1,10 +1,14 @@
 """The model card: what a packed model is, where it comes from, and how to use it."""
 
+from ffscil.deploy.description import Description
 from ffscil.deploy.model import Model
 from ffscil.deploy.release import NO_GUARANTEE, has_simulated_privacy, image_tensors, keeps_unreviewed_state
+from ffscil.images.decoding import CROP
 from ffscil.io.console import some_of
+from ffscil.io.paths import PATH_SETTINGS
 from ffscil.io.plain_text import markdown_text
-from ffscil.registry import find_method
+from ffscil.plan import ALL_IMAGES, default_settings, run_command, with_all_images
+from ffscil.registry import find_method, find_profile
 
 
 def model_card(model: Model, format_version: int, files: list[str]) -> str:
@@ -54,12 +58,12 @@ def _use(model: Model, files: list[str]) -> str:
             f"together with `onnx_support` and {' and '.join(graph)}.",
             "```sh\npip install onnxruntime pillow pillow-heif numpy tifffile imagecodecs\n"
             f"python THIS_FOLDER/predict_onnx.py IMAGES_OR_FOLDERS{flags}\n```",
-            f"The graph takes `pixels`, as uint8 (image, {side}, {side}, 3) in RGB, "
-            "and does the network's own resizing and normalisation. It gives `scores`, as (image, class), and for a "
-            "calibrated model `likeness`. The entry `ffscil` of its metadata is JSON, with the `classes`, the "
-            "`temperature` that divides the scores before their softmax, and the `threshold` of likeness below which "
-            "an image is unknown. ONNX Runtime sends telemetry unless `ORT_DISABLE_TELEMETRY=1` is set, as the script "
-            "does.",
+            f"The graph takes `pixels`, as uint8 (image, {side}, {side}, 3) in RGB and made square as under "
+            "Preprocessing, and does the network's own resizing and normalisation. It gives `scores`, as (image, "
+            "class), and for a calibrated model `likeness`. The entry `ffscil` of its metadata is JSON, with the "
+            "`classes`, the `temperature` that divides the scores before their softmax, and the `threshold` of "
+            "likeness below which an image is unknown. ONNX Runtime sends telemetry unless `ORT_DISABLE_TELEMETRY=1` "
+            "is set, as the script does.",
         ]
     return "\n\n".join(parts)
 
@@ -76,8 +80,35 @@ def _classes(model: Model) -> str:
                 learned = "in the base task" if task.is_base else f"in task {task.index}"
             name = markdown_text(model.shape.class_names[label])
             rows.append(f"| {label} | {name} | {learned} | {_images_seen(model, label)} |")
-    remark = "A run takes only as many images of a class as its profile and shots allow, however many the data has."
-    return "\n".join([*rows, "", remark])
+    return "\n".join([*rows, "", _unseen_images(model)])
+
+
+def _unseen_images(model: Model) -> str:
+    """Say which of the data's images the run did not train on, and how to train on them."""
+    if model.description.settings.get(ALL_IMAGES):
+        return "The run trained on every training image of every class. It kept back only test images."
+    command = _all_images_command(model.description).replace("\n", "\n    ")
+    return (
+        "The run took only as many images of a class as its profile, shots and clients allow, however many the data "
+        f"has. To train the same method on all of them:\n\n    {command}"
+    )
+
+
+def _all_images_command(description: Description) -> str:
+    """Write the command with each setting in which the run departs from its profile."""
+    origin, settings = description.origin, description.settings
+    usual = default_settings(
+        find_method(description.method).info, find_profile(origin.profile), origin.dataset, settings
+    )
+    changed = {key: value for key, value in settings.items() if key != "device" and value != usual.get(key, value)}
+    for key in changed.keys() & PATH_SETTINGS:
+        changed[key] = changed[key].rsplit("@", 1)[0]  # a file is stored as its name, @ and the hash of its content
+    changed = with_all_images(changed)
+    if origin.was_served:
+        command = run_command(description.method, origin.profile, None, changed)
+    else:
+        command = f"{run_command(description.method, origin.profile, origin.dataset, changed)} --data YOUR_DATA"
+    return command + (" --plugin FILE.py" if description.plugin_source else "")
 
 
 def _images_seen(model: Model, label: int) -> str:
@@ -146,10 +177,13 @@ def _preprocessing(model: Model) -> list[str]:
     depth = "Images of 16 bits span 0 to 65535."
     if model.pixel_range:
         depth = f"In deep and float images, the values {model.pixel_range} become black to white."
+    square = f"The whole image is resized to {side} x {side} px with Pillow's bicubic filter, whatever its shape."
+    if model.fit == CROP:
+        square = f"Its centre square is resized to {side} px with Pillow's bicubic filter, so the rest is not seen."
     mean, std = (", ".join(f"{value:.4g}" for value in values) for values in (blueprint.mean, blueprint.std))
     return [
         f"An image is turned upright by its EXIF tag, and converted to RGB, with transparency as white. {depth}",
-        f"Its centre square is resized to {side} px with Pillow's bicubic filter, so its other parts are not seen.",
+        square,
         f"The model resizes that to {blueprint.size} px, scales it to the range 0 to 1, subtracts the means {mean}, "
         f"and divides by {std}.",
     ]

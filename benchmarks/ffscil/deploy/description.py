@@ -28,6 +28,7 @@ class Origin(Part):
     notes: list[str]
     images: list[int] | None = None  # by class, the training images that clients held; None where that is not known
     has_secret_noise: bool = False  # whether real sites added the noise of privacy.epsilon, which no seed then gives
+    was_served: bool = False  # whether `ffscil serve` made it, with real sites
 
 
 class Lesson(Part):

@@ -106,7 +106,8 @@ def _trained_range(record: Record, run_dir: Path) -> PixelRange | None:
 
 
 def _origin(record: Record, run_dir: Path) -> Origin:
-    has_secret_noise = is_private(record.settings) and (run_dir / ROSTER_FILE).is_file()
+    was_served = (run_dir / ROSTER_FILE).is_file()
+    has_secret_noise = was_served and is_private(record.settings)
     images = [count for task in record.shape.tasks for count in record.distinct_images(task)]
     return Origin(
         run=record.run,
@@ -118,4 +119,5 @@ def _origin(record: Record, run_dir: Path) -> Origin:
         notes=[*record.data_notes, *record.notes],
         images=None if has_secret_noise else images,  # private sites keep their counts to themselves
         has_secret_noise=has_secret_noise,
+        was_served=was_served,
     )

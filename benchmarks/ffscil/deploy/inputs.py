@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from ffscil.errors import UserError
-from ffscil.images.decoding import PixelRange, UnreadableImage, centre_square, decode, default_range, scaled
+from ffscil.images.decoding import CROP, PixelRange, UnreadableImage, as_square, decode, default_range, scaled
 from ffscil.images.formats import DeepImage, as_rgb, upright
 
 OneImage = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -22,30 +22,30 @@ def each_image(images: Images) -> Iterable[Any]:
     return [images] if getattr(images, "ndim", None) in (0, 2, 3) else images
 
 
-def pixels_of(image: OneImage, side: int, pixel_range: PixelRange | None) -> np.ndarray:
+def pixels_of(image: OneImage, side: int, pixel_range: PixelRange | None, fit: str = CROP) -> np.ndarray:
     """Give the image as uint8 (side, side, 3). An image in memory gives what its file would."""
     if isinstance(image, str | os.PathLike):
         path = os.path.expanduser(image)
         if os.path.isdir(path):
             raise UserError(f"{path} is a folder. Give its images, as in sorted(Path(folder).rglob('*.jpg')).")
-        return decode(path, side, pixel_range)
+        return decode(path, side, pixel_range, fit)
     if isinstance(image, Image.Image):
-        return centre_square(_from_pillow(image, pixel_range), side)
+        return as_square(_from_pillow(image, pixel_range), side, fit)
     if not hasattr(image, "__array__"):
         raise UserError(
             f"A value of the type {type(image).__name__} is no image. Give a path, a Pillow image or an array."
         )
-    return centre_square(_from_array(np.asarray(image), pixel_range), side)
+    return as_square(_from_array(np.asarray(image), pixel_range), side, fit)
 
 
-def checked_pixels(image: OneImage, side: int, pixel_range: PixelRange | None) -> np.ndarray:
+def checked_pixels(image: OneImage, side: int, pixel_range: PixelRange | None, fit: str = CROP) -> np.ndarray:
     """Give `pixels_of`, but refuse a deep image that turns black since the model has no range for its values."""
-    pixels = pixels_of(image, side, pixel_range)
+    pixels = pixels_of(image, side, pixel_range, fit)
     is_file = isinstance(image, str | os.PathLike)
     takes_default_range = is_file or isinstance(image, Image.Image) or np.asarray(image).dtype == np.uint16
     if pixel_range or not takes_default_range or pixels.max() >= NEARLY_BLACK:
         return pixels
-    if np.array_equal(pixels, pixels_of(image, side, PixelRange(0, 1))):  # no range changes an image of bytes
+    if np.array_equal(pixels, pixels_of(image, side, PixelRange(0, 1), fit)):  # no range changes an image of bytes
         return pixels
     raise UserError(
         f"{image if is_file else 'An image'} has more than 8 bits, and comes out nearly black, since this model takes "

@@ -14,7 +14,7 @@ from ffscil.deploy.description import Lesson
 from ffscil.deploy.inputs import checked_pixels
 from ffscil.errors import UserError, listing
 from ffscil.images.cache import printable
-from ffscil.images.decoding import PixelRange, UnreadableImage
+from ffscil.images.decoding import CROP, PixelRange, UnreadableImage
 from ffscil.images.survey import FLAT_LEVELS
 from ffscil.io import limits
 from ffscil.io.console import counted, say
@@ -45,7 +45,7 @@ def _is_same_name(first: str, second: str) -> bool:
 
 
 def with_known_spellings(paths: Mapping[str, list[str]], known: Sequence[str]) -> dict[str, list[str]]:
-    """Take `Hex_Bolt` for the model's `hex bolt`, and refuse two spellings of a new class."""
+    """Take `Hex_Bolt` for the model's `hex bolt`."""
     renamed: dict[str, list[str]] = {}
     for label, own in paths.items():
         alike = [label] if label in known else [name for name in known if _is_same_name(name, label)]
@@ -59,17 +59,16 @@ def with_known_spellings(paths: Mapping[str, list[str]], known: Sequence[str]) -
             raise UserError(
                 f"A new class cannot be named '{label}': that is the answer for an image unlike every class. Rename it."
             )
-        if not alike and (others := [name for name in renamed if _is_same_name(name, label)]):
-            raise UserError(
-                f"The class '{label}' is also spelt '{others[0]}'. Use one spelling if they are the same, or else "
-                "names that differ in more than case and spacing."
-            )
         renamed.setdefault(alike[0] if alike else label, []).extend(own)
     return renamed
 
 
 def read_pixels(
-    paths: Mapping[str, list[str]], side: int, pixel_range: PixelRange | None, skip_unreadable: bool = False
+    paths: Mapping[str, list[str]],
+    side: int,
+    pixel_range: PixelRange | None,
+    skip_unreadable: bool = False,
+    fit: str = CROP,
 ) -> dict[str, np.ndarray]:
     """Read each class's images as uint8 (image, side, side, 3), prepared as the model's training images were."""
     files = [(label, path) for label, own in paths.items() for path in own]
@@ -79,7 +78,7 @@ def read_pixels(
     unreadable, flat = [], []
     for label, path in tqdm(files, "Reading images", delay=5, leave=False, disable=None):
         try:
-            pixels[label].append(checked_pixels(path, side, pixel_range))
+            pixels[label].append(checked_pixels(path, side, pixel_range, fit))
         except UnreadableImage as error:
             unreadable.append(printable(f"{path} ({error.__cause__})"))
             continue

@@ -32,7 +32,7 @@ from ffscil.io.console import say
 from ffscil.method import Method, image_tensor
 from ffscil.protocol.evaluation import usable_scores
 from ffscil.registry import built_in_methods, find_method, showing_plugin_errors
-from ffscil.runs.migrations import without_retired_settings
+from ffscil.runs.migrations import with_later_settings, without_retired_settings
 from ffscil.settings import nest, validated
 from ffscil.tasks import Shape, Task
 from ffscil.tensors import Tensors
@@ -163,6 +163,11 @@ class Model:
         return self.description.pixel_range
 
     @cached_property
+    def fit(self) -> str:
+        """Say how the model's images become square, as the setting data.fit of its run does."""
+        return with_later_settings(self.description.settings)["data.fit"]
+
+    @cached_property
     def backbone(self) -> Any:
         return build_backbone(self.saved_backbone, self.compute)
 
@@ -201,9 +206,9 @@ class Model:
         return self.calibration.confidences(scores) if self.calibration else probabilities(scores, 1.0)
 
     def _pixels_in_batches(self, images: Images, batch_size: int) -> Iterator[np.ndarray]:
-        flat = []
+        flat, side = [], self.shape.image_side
         for batch in _batches(enumerate(each_image(images)), batch_size):
-            pixels = np.stack([checked_pixels(image, self.shape.image_side, self.pixel_range) for _, image in batch])
+            pixels = np.stack([checked_pixels(image, side, self.pixel_range, self.fit) for _, image in batch])
             for (position, image), own in zip(batch, pixels, strict=True):
                 if np.ptp(own) < FLAT_LEVELS:
                     flat.append(str(image) if isinstance(image, str | PathLike) else f"the image at index {position}")

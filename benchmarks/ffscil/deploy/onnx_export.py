@@ -120,6 +120,7 @@ def _about(model: Model) -> dict[str, Any]:
     return {
         "classes": model.classes,
         "image_side": model.shape.image_side,
+        "fit": model.fit,
         "pixel_range": model.pixel_range,
         "temperature": calibration.temperature if calibration else 1.0,
         "threshold": calibration.threshold() if calibration else None,

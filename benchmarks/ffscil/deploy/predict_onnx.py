@@ -63,7 +63,7 @@ class OnnxModel:
         answers = []
         for start in range(0, len(paths), BATCH_SIZE):
             batch = paths[start : start + BATCH_SIZE]
-            pixels = [checked_pixels(path, self.about["image_side"], pixel_range) for path in batch]
+            pixels = [checked_pixels(path, self.about["image_side"], pixel_range, self.about["fit"]) for path in batch]
             outputs = self.outputs(np.stack(pixels))
             confidences = probabilities(outputs["scores"], self.about["temperature"])
             is_unknown = np.zeros(len(batch), bool) if threshold is None else outputs["likeness"] < threshold

@@ -40,6 +40,7 @@ class Manifest(BaseModel):
     history: History = History()
     made_with: dict[str, str] = {}  # what may not change when the run is resumed; empty before the first step
     signature: str = ""  # of all that its bits depend on, for runs that share it; empty if none may
+    predates_fit: bool = True  # whether the run began before the setting data.fit, as a manifest without this did
 
 
 class Checkpoint:
@@ -48,7 +49,7 @@ class Checkpoint:
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.folder = folder
         self.device = device
-        self.manifest = self._read_manifest() if self.exists else Manifest()
+        self.manifest = self._read_manifest() if self.exists else Manifest(predates_fit=False)
         self.server_memory = self._joined(self.manifest.server_memory)  # such as a server optimiser's moments
         self._waiting: dict[int, Tensors] = {}
         self._overflowed = False  # a large state went to the disk, where only a commit clears away its predecessor

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from ffscil.images.decoding import PixelRange, UnreadableImage, decode
+from ffscil.images.decoding import CROP, PixelRange, UnreadableImage, decode
 from ffscil.images.survey import Summary, survey
 from ffscil.io import limits
 from ffscil.io.files import hash_json, require_private, write_atomic
@@ -38,6 +38,7 @@ class FileImages:
         self.paths = paths
         self.side = side
         self.pixel_range: PixelRange | None = None  # None: each type's default
+        self.fit = CROP
 
     @cached_property
     def _cache(self) -> Path:
@@ -74,28 +75,33 @@ class FileImages:
 
     def fingerprint(self) -> str:
         files = self._cached(".hash", self._hash_files)
-        return hash_json([files, self.pixel_range]) if self.pixel_range else files
+        return hash_json([files, *self._reading]) if self._reading else files
 
     def summaries(self) -> list[Summary]:
-        stored = self._cached(".summaries", lambda: json.dumps(survey(self.paths)))
+        stored = self._cached(f".summaries-{hash_json(Summary._fields)}", lambda: json.dumps(survey(self.paths)))
         return [Summary(*fields) for fields in json.loads(stored)]
 
     @property
-    def _size_and_scale(self) -> str:
-        return f"{self.side}px-{hash_json(self.pixel_range)}" if self.pixel_range else f"{self.side}px"
+    def _reading(self) -> list[PixelRange | str]:
+        """List the choices that make these pixels differ from those of a plain centre crop."""
+        return [choice for choice in (self.pixel_range, self.fit) if choice and choice != CROP]
+
+    @property
+    def _pixels_key(self) -> str:
+        return f"{self.side}px-{hash_json(self._reading)}" if self._reading else f"{self.side}px"
 
     def _hash_pixels(self) -> str:
         hashes = []
         for path in tqdm(self.paths, "Identifying each image, once", delay=5, leave=False, mininterval=2):
             try:
-                hashes.append(pixel_hash(decode(path, self.side, self.pixel_range)))
+                hashes.append(pixel_hash(decode(path, self.side, self.pixel_range, self.fit)))
             except UnreadableImage:  # a run that needs this file names it, with the cause
                 hashes.append(0)
         return json.dumps(hashes)
 
     def pixel_hashes(self) -> np.ndarray:
         """Hash each image as `read` gives it, whatever its file's name and format."""
-        return np.array(json.loads(self._cached(f".{self._size_and_scale}-hashes", self._hash_pixels)), np.uint64)
+        return np.array(json.loads(self._cached(f".{self._pixels_key}-hashes", self._hash_pixels)), np.uint64)
 
     def name(self, row: int) -> str:
         return self.paths[row]
@@ -113,7 +119,7 @@ class FileImages:
         shape = (self.side, self.side, 3)
         size = self.side * self.side * 3
         pixels = np.empty((len(rows), *shape), np.uint8)
-        store = self._cache.with_suffix(f".{self._size_and_scale}")
+        store = self._cache.with_suffix(f".{self._pixels_key}")
         # Each slot carries a checksum, so an empty, torn or concurrently written one is just decoded again.
         with open(
             os.open(store, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600), "r+b", buffering=0
@@ -123,7 +129,7 @@ class FileImages:
                 file.seek(offset)
                 content, checksum = file.read(size), file.read(CHECKSUM_BYTES)
                 if len(content) < size or checksum != _checksum(content):
-                    content = decode(self.paths[row], self.side, self.pixel_range).tobytes()
+                    content = decode(self.paths[row], self.side, self.pixel_range, self.fit).tobytes()
                     file.seek(offset)
                     file.write(content + _checksum(content))
                 pixels[position] = np.frombuffer(content, np.uint8).reshape(shape)

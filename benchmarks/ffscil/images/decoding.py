@@ -15,6 +15,7 @@ from ffscil.images.formats import DeepImage, as_rgb, deep_image, opened, upright
 SAMPLED_SIDE = 512  # of a larger image, every n-th row and column is measured
 FEW_VALUES = 16  # among fewer distinct values than this, none counts as stray
 PROVENANCE_KEY = "pixel_range"
+CROP = "crop"  # the value of data.fit that benchmarks have
 
 
 class PixelRange(NamedTuple):
@@ -102,18 +103,21 @@ class UnreadableImage(UserError):
     """An image file that cannot be decoded. The cause is chained to it."""
 
 
-def decode(path: str | Path, side: int, pixel_range: PixelRange | None = None) -> np.ndarray:
-    """Read an image's upright centre square, resized to `side`. `pixel_range` scales deep and float images."""
+def decode(path: str | Path, side: int, pixel_range: PixelRange | None = None, fit: str = CROP) -> np.ndarray:
+    """Read an image as an upright square of this `side`. `pixel_range` scales deep and float images."""
     try:
         with without_warnings():
             image = _in_bytes(path, pixel_range)
     except Exception as error:  # decoders raise many kinds
         raise UnreadableImage(f"Cannot read the image {path}: {error}. Replace or remove the file.") from error
-    return centre_square(image, side)
+    return as_square(image, side, fit)
 
 
-def centre_square(image: Image.Image, side: int) -> np.ndarray:
-    return np.asarray(ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC))
+def as_square(image: Image.Image, side: int, fit: str) -> np.ndarray:
+    """Resize an image's centre square or the whole of it, as the setting data.fit says."""
+    if fit == CROP:
+        return np.asarray(ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC))
+    return np.asarray(image.resize((side, side), Image.Resampling.BICUBIC))
 
 
 def _in_bytes(path: str | Path, pixel_range: PixelRange | None) -> Image.Image:

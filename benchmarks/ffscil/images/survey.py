@@ -38,6 +38,7 @@ class Summary(NamedTuple):
     is_draft: bool = False
     perceptual_hash: int = 0
     thumbnail: str = ""  # its RGB bytes in base 64; a deep image has none, since its scale is not known yet
+    is_square: bool = True
 
     @property
     def is_deep(self) -> bool:
@@ -63,9 +64,18 @@ def _summary(path: str, may_draft: bool) -> Summary:
                 key.update(row.astype(float).tobytes())
             low, high = image_range(deep) or (np.nan, np.nan)
             top = default_range(deep.values.dtype).high
-            return Summary(key.hexdigest(), width * height, low, high, top, deep.has_more_frames, deep.is_beyond_pillow)
+            return Summary(
+                key=key.hexdigest(),
+                area=width * height,
+                low=low,
+                high=high,
+                default_high=top,
+                has_more_frames=deep.has_more_frames,
+                is_beyond_pillow=deep.is_beyond_pillow,
+                is_square=width == height,
+            )
         assert file is not None
-        area, is_animated = file.width * file.height, has_more_frames(file)
+        area, is_square, is_animated = file.width * file.height, file.width == file.height, has_more_frames(file)
         if may_draft:
             file.draft(None, (DRAFT_SIDE, DRAFT_SIDE))
         image = as_rgb(upright(file))
@@ -81,6 +91,7 @@ def _summary(path: str, may_draft: bool) -> Summary:
         # Hashes of gradients or frequencies are mostly noise where the background is plain, and this one is not.
         perceptual_hash=int(str(average_hash(thumbnail, THUMBNAIL_SIDE)), 16),
         thumbnail=b64encode(thumbnail.tobytes()).decode(),
+        is_square=is_square,
     )
 
 

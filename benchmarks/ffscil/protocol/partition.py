@@ -35,7 +35,8 @@ class Partition:
         self.settings = settings
         self.seed = seed
         self.clients = settings.clients if scenario.sites is None else int(scenario.sites.max()) + 1
-        self.clients_per_round = min(settings.clients_per_round, self.clients)
+        takes_all = scenario.sites is not None and settings.named_sites == "all"
+        self.clients_per_round = self.clients if takes_all else min(settings.clients_per_round, self.clients)
         # For each class whose images are partitioned, the one client that has each image.
         self._owners = {
             label: owners

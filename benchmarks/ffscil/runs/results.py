@@ -6,7 +6,7 @@ from typing import Any
 
 from ffscil.errors import UserError
 from ffscil.io.paths import with_paths_hashed
-from ffscil.plan import OPERATIONAL, RunPlan, describe
+from ffscil.plan import CLIENTS_PER_ROUND, FIT, NAMED_SITES, OPERATIONAL, RunPlan, describe
 from ffscil.protocol.metrics import SESSION_METRICS
 from ffscil.registry import MethodInfo
 from ffscil.runs.migrations import with_later_settings
@@ -83,6 +83,10 @@ def differences(plan: RunPlan, record: Record) -> dict[str, Any]:
     """Give the record's value of each setting in which it departs from the plan."""
     wanted, own = settings_that_count(with_paths_hashed(plan.flat)), settings_of(record, plan.method)
     differing = {key: value for key, value in own.items() if key in wanted and value != wanted[key]}
+    if FIT not in record.settings:  # a run from before the choice, whose fingerprint tells whether it matters
+        differing.pop(FIT, None)
+    if not record.has_real_sites or record.clients <= record.settings[CLIENTS_PER_ROUND]:  # no site could be left out
+        differing.pop(NAMED_SITES, None)
     # A setting that the plan does not know counts only if the run changed it.
     return differing | {key: own[key] for key in record.variant if key in own and key not in wanted}
 

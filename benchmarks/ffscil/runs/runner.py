@@ -22,7 +22,7 @@ from ffscil.io.console import say
 from ffscil.io.files import require_writable, write_atomic
 from ffscil.io.paths import is_local_path, with_paths_hashed
 from ffscil.method import Method
-from ffscil.plan import OPERATIONAL, SHOT_RULE, RunPlan
+from ffscil.plan import FIT, NAMED_SITES, OPERATIONAL, SHOT_RULE, RunPlan
 from ffscil.protocol.evaluation import Evaluator
 from ffscil.protocol.history import History
 from ffscil.protocol.partition import Partition
@@ -91,7 +91,15 @@ class Run:
         settings |= retired_settings_in_identity(method.name, settings)
         names = [method.name, method.version, plan.profile, plan.dataset, self.fingerprint]
         sources = sorted({plan.method.source_hash, method.source_hash} - {""})  # a built-in method has none
-        return run_identity(names, settings, (*OPERATIONAL, *ignored), sources)
+        return run_identity(names, settings, (*OPERATIONAL, *self._settings_outside_identity(), *ignored), sources)
+
+    def _settings_outside_identity(self) -> list[str]:
+        """List the data set's own choices that need not name this run, so that it is found where they do nothing."""
+        keys = [] if FIT in self.plan.changed else [FIT]  # the fingerprint holds it if some image is not square
+        sites = self.dataset.sites
+        if sites is None or sites.max() < self.plan.settings.federation.clients_per_round:
+            keys.append(NAMED_SITES)
+        return keys
 
     @property
     def directory(self) -> Path:
@@ -219,6 +227,9 @@ class Run:
         }
         if paths:
             write_atomic(self.directory / LOCAL_PATHS_FILE, json.dumps(paths))
+        settings = with_paths_hashed(plan.flat)
+        if checkpoint.manifest.predates_fit:  # its model keeps the centre crop, as if it had finished then
+            del settings[FIT]
         record = Record(
             format_version=FORMAT_VERSION,
             run=self.directory.name,
@@ -230,7 +241,7 @@ class Run:
             profile=plan.profile,
             dataset=plan.dataset,
             data_fingerprint=self.fingerprint,
-            settings=with_paths_hashed(plan.flat),
+            settings=settings,
             variant=plan.variant,
             shape=shape,
             never_held=never_held,

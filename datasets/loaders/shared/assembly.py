@@ -78,13 +78,16 @@ def _class_names(files: Sequence[ImageFile], order: Sequence[str], skipped: Sequ
     return names
 
 
-def _held_out(labels: np.ndarray, drawn: np.ndarray, share: float, originals: np.ndarray | None) -> np.ndarray:
+def _held_out(
+    labels: np.ndarray, drawn: np.ndarray, settings: DataSettings, originals: np.ndarray | None
+) -> np.ndarray:
     """Hold out a share of each class, or as many as the loader has `drawn`, with all the copies of each image."""
     queues, wanted = [], []
     for label in np.unique(labels[labels != UNUSED]):
         rows = stream(SPLIT_SEED, f"held out {label}").permutation(np.flatnonzero(labels == label))
         queues.append(np.concatenate([rows[drawn[rows]], rows[~drawn[rows]]]))
-        wanted.append(int(drawn[rows].sum()) or max(1, round(share * len(rows))))
+        count = max(1, round(settings.test_share * len(rows)))
+        wanted.append(int(drawn[rows].sum()) or min(count, settings.held_out_images or count))
     held = np.zeros(len(labels), bool)
     if queues:
         held[hold_out(queues, wanted, originals)] = True
@@ -149,6 +152,9 @@ def dataset_from_files(
     is_split = bool(is_test.any())
 
     summaries = [] if is_whole_benchmark and is_split and not is_own_draw else images.summaries()
+    # A square image is the same under every fit, so such data keeps one fingerprint.
+    if not (summaries and all(one.is_square for one in summaries)):
+        images.fit = settings.fit
     originals = first_copies([one.key for one in summaries])
     if is_users_data:
         originals, too_alike = with_near_copies(originals, summaries, labels)
@@ -162,9 +168,10 @@ def dataset_from_files(
             skipped += problems.values()
             notes.append(f"{len(problems)} unreadable images were skipped.")
     if not is_split or (is_own_draw and copies is not None):
-        is_test = _held_out(labels, is_test, settings.test_share, copies)
+        is_test = _held_out(labels, is_test, settings, copies)
     if not is_split:
-        notes.append(f"The data has no test split, so {settings.test_share:.0%} of each class is held out.")
+        most = f", up to {settings.held_out_images:,} images" if settings.held_out_images else ""
+        notes.append(f"The data has no test split, so {settings.test_share:.0%} of each class is held out{most}.")
         if copies is not None:
             notes.append("Some images are copies of others, and those of one image are all on one side of the split.")
     train, test = (LabelledImages(images, np.where(rows, labels, UNUSED)) for rows in (~is_test, is_test))
