@@ -1,14 +1,16 @@
 """The model that a user ships has seen all of their images, and all of their sites."""
 
+import re
 import shlex
 
 import numpy as np
 import pytest
 
 import ffscil
+import site_lab
 import toy
 from ffscil.deploy.card import model_card
-from ffscil.plan import NAMED_SITES, parse_assignments, plan_run
+from ffscil.plan import NAMED_SITES, NOTHING_LEFT_OUT, parse_assignments, plan_run
 from ffscil.runs.record import read_record
 from ffscil.runs.results import records_like
 
@@ -49,6 +51,17 @@ def test_the_cards_command_trains_the_same_method_on_all_but_a_small_test(cli, t
     assert images_seen(record) == [460, 40, 8, 40, 4] and record.sessions[-1].total == [100, 10, 2, 10, 1]
     assert record.settings["method.shrinkage"] == 2 and ffscil.load_model(shipped).calibration
     assert "--all-images" not in card and "every training image" in card and "up to 100 images" in card
+
+    write_class(tmp_path / "f", toy.COLOURS[5], 3)
+    assert cli("learn", shipped, tmp_path / "f", "--out", tmp_path / "model")[0] == 0
+    assert ffscil.load_model(tmp_path / "model").predict([data / "e" / "0.png", tmp_path / "f" / "0.png"]) == ["e", "f"]
+
+
+def test_the_card_of_real_sites_gives_the_servers_command_and_the_sites_then_use_all_images(tmp_path):
+    sites = site_lab.SiteLab(site_lab.write_sites(tmp_path / "sites"), tmp_path)
+    assert re.search(r"ffscil serve --method fed-ncm --profile demo .*--all-images\n", card_of(sites.serve("fed-ncm")))
+    record = read_record(sites.serve("fed-ncm", all_images=True, **NOTHING_LEFT_OUT))
+    assert images_seen(record) == [len(list(sites.data.glob(f"*/train/{name}/*"))) for name in record.shape.class_names]
 
 
 @pytest.mark.parametrize("words", [["--shots", "5"], ["--set", "federation.client_images=96"]])

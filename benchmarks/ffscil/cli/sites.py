@@ -145,7 +145,7 @@ def add_commands(commands: Commands) -> None:
         "serve",
         serve,
         "train one method with real sites, as their server",
-        "--method --profile --set --results --plugin --shots --seed --tuned --keys --max-message",
+        "--method --profile --set --results --plugin --shots --all-images --seed --tuned --keys --max-message",
     )
     serve_parser.add_argument("--sites", metavar="A,B", help="their names (default: all that have a key in --keys)")
     serve_parser.add_argument(
