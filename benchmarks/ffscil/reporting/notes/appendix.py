@@ -139,7 +139,10 @@ def _method(entries: Sequence[Entry], ours: str | None) -> Paragraph:
     sentences += [f"Settings: {_listed(settings)}." if settings else "It has no settings."]
     sentences += _changes(entries, method_settings)
     if found := dict.fromkeys(departure for entry in entries for departure in departures(entry)):
-        sentences += ["It departs from its paper as follows.", *(f"{one[0].upper()}{one[1:]}." for one in found)]
+        sentences += [
+            "It departs from its paper as follows, unless a setting above undoes it.",
+            *(f"{one[0].upper()}{one[1:]}." for one in found),
+        ]
     name = Name(method.label, cites=method_citations(method), is_ours=method.name == ours)
     return Paragraph(" ".join(sentences), name)
 

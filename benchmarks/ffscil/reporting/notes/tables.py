@@ -49,8 +49,8 @@ def add_with_notes(
         *table.notes,
     ]
     # The appendix has these once, for the whole report.
-    on_data = data_notes(entries)
-    setup = [*method_notes(entries), *on_data, *add_on_notes(entries), *pretraining_notes(records_in(entries))]
+    conditions = [*data_notes(entries), *add_on_notes(entries)]
+    setup = [*method_notes(entries), *conditions, *pretraining_notes(records_in(entries))]
     setup += [*origin_notes(entries, name), *arithmetic_note(entries, name), *tuning]
     advice = [*table.alerts, *(guard.advice(entries, view.protocol, name) if is_checked else []), *advice]
     advice += left_out_note(entries)
@@ -59,5 +59,5 @@ def add_with_notes(
     key.append("PD: first session minus last." * ("PD" in headings))
     table.key, table.authors_note = list(filter(None, key)), output.note
     table.notes = [*filter(None, [output.note]), *details, *setup, *advice]
-    table.alerts = [*on_data, *unchanged, *advice]
+    table.alerts = [*conditions, *unchanged, *advice]
     document.add_table(table, output.show, details)
