@@ -118,6 +118,19 @@ def test_ours_is_the_strongest_line_in_every_panel_and_has_no_panel_of_its_own(f
         assert all(ours.get_linewidth() > 2 * one.get_linewidth() and ours.zorder > one.zorder for one in others)
 
 
+def test_a_legend_too_long_for_a_column_widens_its_figure():
+    with rc_context(style.STYLE):
+        figure, (axes,) = style.panels(1, 2.1)
+        for number in range(40):
+            style.draw_line(
+                axes, [0, 1], [0, number], f"A method with a setting, {number}", style.numbered_style(number)
+            )
+        style.add_legend(figure)
+        figure.draw_without_rendering()
+    assert figure.get_figwidth() == style.TEXT_WIDTH and len(figure.legends) == 1
+    assert_fits_a_paper(figure, "long legend")
+
+
 def test_each_method_has_its_own_colour_and_marker():
     styles = [style.method_style(name) for name in registry.built_in_methods()]
     assert len({one["color"] for one in styles}) == len({one["marker"] for one in styles}) == len(styles)

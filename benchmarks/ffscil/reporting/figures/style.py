@@ -54,7 +54,7 @@ MARKERS: tuple[Any, ...] = (
 # Markers and dashes differ too, so that a figure can be read in grey.
 DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (2.5, 2.5)))
 OURS = {"color": "black", "marker": "o", "linestyle": "-", "linewidth": 1.9, "markersize": 3.8, "zorder": 3}
-LEGEND_LETTERS = 40  # in a line of a legend's label
+LEGEND_LETTERS = 44  # in a line of a legend's label
 
 LineStyle = dict[str, Any]
 
@@ -131,5 +131,9 @@ def add_legend(figure: Figure) -> float:
         if width <= figure.get_figwidth() - 0.1 or across == 1:
             break
         legend.remove()
+    if figure.get_figwidth() < TEXT_WIDTH and figure.get_figheight() + height > TALLEST:
+        legend.remove()
+        figure.set_figwidth(TEXT_WIDTH)
+        return add_legend(figure)
     figure.set_figheight(figure.get_figheight() + height)
     return height
