@@ -63,7 +63,7 @@ class MethodInfo:
     text_encoders: list[str] = field(default_factory=list)
     """The settings that name a text encoder, which `ffscil fetch` then gathers."""
     work: dict[str, Any] = field(default_factory=dict)
-    """Hints on the method's cost, for the estimates of `--dry-run`."""
+    """It has no effect, since `--dry-run` estimates from measured runs."""
     only_with: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For a setting that acts only while other settings have certain values, those values."""
     control_of: str = ""

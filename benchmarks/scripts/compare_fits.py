@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 from torch.nn import functional
 
 from ffscil.backbones.loading import load_backbone
+from ffscil.backbones.vit import PromptedViT
 from ffscil.devices import choose_compute
 from ffscil.images.dataset import load_dataset
 from ffscil.method import image_tensor
@@ -42,6 +43,7 @@ def main(folder: str) -> None:
     settings = plan_run("fed-ncm", "laptop", "cub200", {"data.allow_partial": True}).settings
     dataset, compute = load_dataset("cub200", folder, settings.data), choose_compute("cpu", "fp32", False)
     backbone = load_backbone("vit", settings.backbone, SIZE[0], compute)
+    assert isinstance(backbone, PromptedViT)
     by_class = [shuffled_rows(dataset.train, label, "train")[:PHOTOS] for label in range(len(dataset.class_names))]
     photos = [[Image.open(dataset.train.images.name(row)).convert("RGB") for row in rows] for rows in by_class]
     ratios = [max(photo.size) / min(photo.size) for own in photos for photo in own]

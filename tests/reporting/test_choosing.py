@@ -229,6 +229,7 @@ def test_the_report_says_how_many_images_were_used_and_how_to_use_all(lab, cli, 
     code, out, _ = cli(*shlex.split(re.search("To train it on all of your images: ffscil (.*)", printed)[1]))
     record, images = read_record(Path(out.splitlines()[-1])), len(list((lab.data / "train/class0").iterdir()))
     assert code == 0 and {count for task in record.shape.tasks for count in record.distinct_images(task)} == {images}
+    assert record.settings["all_images"]
 
 
 def test_each_row_of_confusions_has_its_own_number_of_seeds(plant):

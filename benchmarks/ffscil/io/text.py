@@ -3,7 +3,6 @@
 import codecs
 import re
 import tomllib
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -72,11 +71,6 @@ def read_toml(path: Path) -> dict[str, Any]:
             cure = "Write it as key = value, or put # in front if it is a title."
         # The line is shown with its escapes, since the cause may be invisible, as a no-break space is.
         raise UserError(f"Cannot read {path} as TOML: {error} in {line[:200]!r}. {cure}") from error
-
-
-def read_user_toml(path: Path, keys: Collection[str], setting_names: Collection[str] = ()) -> dict[str, Any]:
-    """Read an experiment file. It is standard TOML, so its keys have no say in how it is read."""
-    return read_toml(path)
 
 
 def parse_toml(text: str, where: object) -> dict[str, Any]:

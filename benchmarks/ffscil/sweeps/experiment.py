@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_
 from ffscil.errors import UserError, match_name, suggestion, unknown
 from ffscil.io import limits
 from ffscil.io.paths import package_dir
-from ffscil.io.text import read_user_toml
+from ffscil.io.text import read_toml
 from ffscil.plan import RunPlan, default_settings, describe, plan_run, shot_rule, with_dotted_keys
 from ffscil.registry import (
     MethodInfo,
@@ -23,7 +23,7 @@ from ffscil.registry import (
     studies,
     usual_method_names,
 )
-from ffscil.settings import RunSettings, Section, Seed, key_names, validated
+from ffscil.settings import Section, Seed, validated
 from ffscil.sweeps.grid import checked_grid, point_count, point_text, points
 from ffscil.sweeps.request_checks import check_method_settings, check_size, check_swept_settings, stated_seeds
 from ffscil.sweeps.tuned import Tuned
@@ -226,7 +226,7 @@ def load_experiment(name_or_path: str) -> Experiment:
         if name in studies():
             raise UserError(f"{name} is a study, and has no experiment file. Give its name to `ffscil sweep`.")
         path = experiment_files()[name]
-    if not (content := read_user_toml(path, Experiment.model_fields, key_names(RunSettings) | key_names(Experiment))):
+    if not (content := read_toml(path)):
         raise UserError(f"The experiment {path} is empty. Give it at least an `about` line or a list of `methods`.")
     return validated(Experiment, content, what=f"experiment {path}").with_grids_spelt_out()
 

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from ffscil.io.console import counted, some_of
-from ffscil.plan import plan_run
+from ffscil.plan import ALL_IMAGES, run_command, with_all_images
 from ffscil.protocol.metrics import STRICT
 from ffscil.reporting.names import row_name
 from ffscil.reporting.notes.hardware import timing_notes
@@ -49,7 +49,6 @@ LEGEND = (
     "of right answers, in which a common class weighs more."
 )
 KEY = "Accuracy, Base and Novel: the mean over those classes after the last task (%)."
-ALL_IMAGES = {"shots": "all", "split.base_images": 0, "federation.client_images": 0}
 
 
 def _first_record(entry: Entry) -> Record:
@@ -193,8 +192,8 @@ def _notes(candidates: Sequence[Candidate], entries: Sequence[Entry]) -> list[st
 def _next_steps(best: Candidate, entries: Sequence[Entry], arguments: Sequence[str]) -> list[str]:
     plan, record = best.entry.plan, _first_record(best.entry)
     steps = [f"The model of {best.name} is in the run {record.run}."]
-    if any(record.settings[key] != value for key, value in ALL_IMAGES.items()):
-        command = plan_run(plan.method, plan.profile, plan.dataset, plan.changed | ALL_IMAGES).command
+    if not record.full_settings[ALL_IMAGES]:
+        command = run_command(plan.method.name, plan.profile, plan.dataset, with_all_images(plan.changed))
         words = [word for word in arguments if word != "--reference"]  # `run` has no such flag
         data = "" if "--data" in words else " --data YOUR_DATA"
         steps.append(f"To train it on all of your images: {' '.join([command, *map(shlex.quote, words)])}{data}")
