@@ -25,7 +25,7 @@ from reports import plan, request, rows_of
 
 @pytest.fixture(autouse=True)
 def no_downloads(monkeypatch):
-    monkeypatch.setattr(download, "urlopen", lambda *_, **__: pytest.fail("a download started"))
+    monkeypatch.setattr(download.Archive, "_fetch", lambda *_: pytest.fail("a download started"))
 
 
 @pytest.fixture
