@@ -33,6 +33,11 @@ def test_a_plugins_settings_are_listed_from_its_docstrings(cli, tmp_path):
     assert "method.pull=2.0\n" in cli(*words, "--profile", "laptop")[1]
 
 
+def test_a_studys_settings_are_listed(cli):
+    code, printed, _ = cli("list", "settings", "--study", "Onboarding")
+    assert code == 0 and "\narriving=3\n    " in printed
+
+
 def test_a_method_is_named_only_for_settings(cli):
     code, _, error = cli("list", "methods", "--method", "uopp")
     assert code == 2 and "ffscil list settings" in error

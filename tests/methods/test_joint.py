@@ -7,7 +7,7 @@ import site_lab
 import toy
 from ffscil.errors import UserError
 from ffscil.methods.joint import whitening
-from ffscil.sites.terms import agreed_plan, plan_for_sites
+from ffscil.sites.policy import agreed_plan, plan_for_sites
 from ffscil.tensors import group_of, row_digests
 
 DEALT_OUT = {

@@ -4,12 +4,13 @@ import shutil
 import sys
 import textwrap
 from argparse import Namespace
+from typing import Any
 
 from pydantic import BaseModel
 
 from ffscil import registry
 from ffscil.cli.options import Commands, command
-from ffscil.errors import UserError
+from ffscil.errors import UserError, match_name
 from ffscil.plan import default_settings, describe
 from ffscil.settings import RunSettings
 
@@ -44,6 +45,25 @@ def setting_descriptions(model: type[BaseModel], prefix: str = "") -> dict[str, 
     return described
 
 
+def _print_settings(heading: str, described: dict[str, str], defaults: dict[str, Any]) -> None:
+    print(f"{heading} Change one with --set KEY=VALUE.\n")
+    width = min(shutil.get_terminal_size().columns, 120)
+    for key, about in described.items():
+        print(describe({key: defaults[key]}) if key in defaults else f"{key} has no default")
+        for line in textwrap.wrap(" ".join(about.split()), width - 4):
+            print(f"    {line}")
+
+
+def _list_study_settings(args: Namespace) -> None:
+    from ffscil.studies.record import study_class
+
+    if args.method or args.profile or args.dataset:
+        raise UserError("--study lists a study's own defaults. Leave out --method, --profile and --dataset.")
+    name = match_name("study", args.study, registry.studies())
+    heading = f"These are the defaults of {name}, some of which a profile or a data set replaces."
+    _print_settings(heading, setting_descriptions(study_class(name).Settings), registry.studies()[name]["defaults"])
+
+
 def _list_settings(args: Namespace) -> None:
     profile = registry.find_profile(args.profile or "paper")
     dataset = registry.find_dataset(args.dataset or profile.dataset).name
@@ -52,24 +72,19 @@ def _list_settings(args: Namespace) -> None:
         method, described = entry.info, setting_descriptions(entry.load().Settings, "method.")
     else:
         method, described = registry.MethodInfo(""), setting_descriptions(RunSettings)
-    defaults = default_settings(method, profile, dataset)
     if not described:
         print(f"{method.name} has no settings of its own.")
         return
-    print(f"The defaults are those of the profile {profile.name} on {dataset}. Change one with --set KEY=VALUE.\n")
-    width = min(shutil.get_terminal_size().columns, 120)
-    for key, about in described.items():
-        print(describe({key: defaults[key]}) if key in defaults else f"{key} has no default")
-        for line in textwrap.wrap(" ".join(about.split()), width - 4):
-            print(f"    {line}")
+    heading = f"The defaults are those of the profile {profile.name} on {dataset}."
+    _print_settings(heading, described, default_settings(method, profile, dataset))
 
 
 def list_names(args: Namespace) -> None:
     if args.kind == "settings":
-        _list_settings(args)
+        (_list_study_settings if args.study else _list_settings)(args)
         return
-    if args.method or args.profile or args.dataset:
-        raise UserError("--method, --profile and --dataset are for `ffscil list settings`. Leave them out.")
+    if args.method or args.study or args.profile or args.dataset:
+        raise UserError("--method, --study, --profile and --dataset are for `ffscil list settings`. Leave them out.")
     described = _described(args.kind)
     width = max(map(len, described)) + 2
     for name, lines in described.items():
@@ -81,4 +96,5 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("kind", choices=["methods", "datasets", "profiles", "experiments", "settings"])
     parser.add_argument("--long", action="store_true", help="with descriptions, as on a terminal")
     parser.add_argument("--method", help="list this method's own settings, in place of the harness's")
+    parser.add_argument("--study", help="list this companion study's settings")
     parser.add_argument("--profile", help="show the settings' defaults in this profile (default: paper)")
