@@ -16,8 +16,10 @@ DEFAULT_RESULTS = Path("results/local")
 
 
 def _overrides(settings: Mapping[str, Any] | None, shots: int | str | None, seed: int | None) -> dict[str, Any]:
+    from ffscil.plan import with_class_order
+
     named = {key: value for key, value in (("shots", shots), ("seed", seed)) if value is not None}
-    return {**(settings or {}), **named}
+    return with_class_order(settings or {}) | named
 
 
 def run(

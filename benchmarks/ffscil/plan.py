@@ -1,6 +1,8 @@
 """Resolving the settings of one run from names and overrides. It needs no torch."""
 
 import json
+import os
+import re
 import shlex
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,13 +19,17 @@ from ffscil.io.paths import (
     with_paths_hashed,
     with_slashes,
 )
-from ffscil.io.text import parse_toml
+from ffscil.io.text import parse_toml, read_text
 from ffscil.registry import MethodInfo, Profile, find_dataset, find_method, find_profile
 from ffscil.settings import RunSettings, flatten, nest, validated
 
 # They say where a run computes and which data it accepts. The data's fingerprint holds what that changes.
 OPERATIONAL = ("device", "data.allow_partial", "data.skip_unreadable", "data.encoding", "data.order")
-OWN_COLUMNS = ("seed", "shots", *OPERATIONAL)  # never part of a variant
+EVERY_ROUND = "evaluation.every_round"  # it gives a run a folder of its own, since that run records more
+SAME_RESULTS = (*OPERATIONAL, EVERY_ROUND)  # runs that differ only in these fill the same row of a table
+CLASS_ORDER = "split.class_order"
+PADDING = ' \t\xa0,;"'  # around a name in a class order
+OWN_COLUMNS = ("seed", "shots", *SAME_RESULTS)  # never part of a variant
 SHOT_RULE = "federation.few_shot_images"
 # Under shots=all, or where each client draws its own shots, the preset "PROFILE/<this>" has the last word.
 MANY_SHOT, OWN = "many-shot", "own"
@@ -78,7 +84,7 @@ class RunPlan:
     @property
     def title(self) -> str:
         parts = [self.method.name, self.dataset, shots_in_words(self.settings.shots), f"seed {self.settings.seed}"]
-        return ", ".join(filter(None, [*parts, describe(self.variant)]))
+        return ", ".join(filter(None, [*parts, describe_briefly(self.variant)]))
 
     @property
     def command(self) -> str:
@@ -106,6 +112,35 @@ def describe(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in sorted(settings.items()))
 
 
+def describe_briefly(settings: Mapping[str, Any]) -> str:
+    """Describe settings for a title, which has room for only the start of a class order."""
+    if names := settings.get(CLASS_ORDER):
+        return describe({**settings, CLASS_ORDER: ",".join([*names[:3], "..."])})
+    return describe(settings)
+
+
+def _listed_names(text: str) -> list[str]:
+    """Read names that stand on a line each, or all on one line. A spreadsheet may add quotes and empty cells."""
+    lines = [line for line in text.split("\n") if line.strip(PADDING) and not line.startswith("#")]
+    names = re.split("[,;\t]", lines[0]) if len(lines) == 1 else lines
+    return [name.strip(PADDING) for name in names if name.strip(PADDING)]
+
+
+def with_class_order(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace the file of a class order by its names, so that a run depends on no path.
+
+    Only a user's own settings come here. `plan_run` opens no file, since a site also gives it its server's settings.
+    """
+    settings = with_dotted_keys(settings)
+    if isinstance(given := settings.get(CLASS_ORDER), str | Path):
+        path = Path(os.path.expanduser(with_slashes(str(given))))
+        is_list = "," in str(given) and not os.path.exists(path)
+        settings[CLASS_ORDER] = _listed_names(str(given) if is_list else read_text(path, most_bytes=limits.TOML_BYTES))
+        if not settings[CLASS_ORDER]:
+            raise UserError(f"{CLASS_ORDER} is {given}, which names no class. Write one class on each line.")
+    return settings
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """Parse KEY=VALUE pairs. A value is read as in TOML, or else as plain text."""
     parsed = {}
@@ -114,7 +149,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         if not (key and equals and text):
             raise UserError(f"'{assignment}' is not a setting. Write it as KEY=VALUE, such as federation.rounds=5.")
         parsed[key] = _typed_value(key, text)
-    return parsed
+    return with_class_order(parsed) if CLASS_ORDER in with_dotted_keys(parsed) else parsed
 
 
 def _typed_value(key: str, text: str) -> Any:
@@ -153,6 +188,8 @@ def _checked_value(key: str, value: Any, default: Any) -> Any:
         return str(value.absolute())
     if isinstance(value, date | time):
         raise UserError(f"{key} is {value}, but no setting is a date or a time. Put it in quotes if it is text.")
+    if key == CLASS_ORDER and isinstance(value, list | tuple):
+        return [str(name) if type(name) is int else name for name in value]  # digits are names too
     if isinstance(value, list):
         limits.require_at_most(len(value), limits.LIST_ITEMS, "items", f"The setting {key}", "Shorten it.")
         return [_checked_value(key, item, None) for item in value]

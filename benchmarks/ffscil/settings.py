@@ -82,6 +82,8 @@ class SplitSettings(Section):
     """The most test images of a class. With 0 it has all."""
     shuffle_classes: bool = False
     """Whether the seed shuffles the classes, which otherwise come in the data set's order."""
+    class_order: list[str] = Field(default=[], max_length=limits.COUNT)
+    """All the classes' names in their order of arrival, as a list or as a text file with one name on each line."""
 
     @model_validator(mode="after")
     def _counts_or_auto(self) -> Self:
@@ -90,6 +92,8 @@ class SplitSettings(Section):
                 raise ValueError(f"split.{key} is {value!r}, but it should be at least 1, or auto")
             if isinstance(value, int) and value > limits.COUNT:
                 raise ValueError(f"split.{key} is {value:,}, and the limit is {limits.COUNT:,}")
+        if self.class_order and self.shuffle_classes:
+            raise ValueError("split.shuffle_classes would undo split.class_order. Leave out one of them")
         if self.tasks == 1:
             raise ValueError("split.tasks is 1, but incremental learning needs at least 2. Raise it")
         return self
@@ -208,6 +212,8 @@ class EvaluationSettings(Section):
     """Whether the released protocol shuffles a task's test images. Otherwise they keep the data's order."""
     curve_batch_sizes: list[Count] = Field(default=[1, 2, 8, 32, 128], max_length=limits.LIST_ITEMS)
     """The test batch sizes at which the last session is scored again, for `ffscil audit`."""
+    every_round: bool = False
+    """Whether a simulated run also scores its strict accuracy after each round. It changes no result."""
 
 
 class TuningSettings(Section):

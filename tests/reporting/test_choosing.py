@@ -144,14 +144,14 @@ def test_a_damaged_breakdown_is_refused(plant, tmp_path, damage):
         read_record(tmp_path)
 
 
-def test_a_breakdown_stays_small_and_keeps_the_commonest_pairs():
+def test_a_breakdown_stays_small_and_keeps_every_pair_with_the_commonest_first():
     chance = np.random.default_rng(0)
     labels, answers = chance.integers(100, size=(2, 10_000))
     made = evaluation.breakdown(SimpleNamespace(named_sites=None), chance.permutation(10_000), labels, answers)
     counts = Counter(pair for pair in zip(labels, answers, strict=True) if pair[0] != pair[1])
-    assert [count for _, _, count in made.confusions] == [count for _, count in counts.most_common(200)]
+    assert [count for _, _, count in made.confusions] == [count for _, count in counts.most_common()]
     assert all(counts[true, answer] == count for true, answer, count in made.confusions)
-    assert len(made.mistakes) == 500 and len(made.model_dump_json()) < 8000
+    assert len(made.mistakes) == 500 and len(made.model_dump_json()) < 6000 + 10 * len(counts)
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from matplotlib import rc_context
-from matplotlib.text import Text
 
 from ffscil import registry
 from ffscil.protocol.history import Breakdown
@@ -14,7 +13,7 @@ from ffscil.reporting.figures import curves, style
 from ffscil.reporting.render.document import Document
 from ffscil.reporting.report import FIGURES, build_report
 from ffscil.sweeps.experiment import Experiment, Request, experiment_files, load_experiment
-from reports import keep_drawings, plan, request
+from reports import assert_fits_a_paper, drawn, keep_drawings, plan, request
 
 WITH_FIGURES = [name for name in experiment_files() if any(o.kind in FIGURES for o in load_experiment(name).outputs)]
 PLUGIN = """
@@ -37,35 +36,11 @@ def drawings(monkeypatch, tmp_path):
     return keep_drawings(monkeypatch)
 
 
-def drawn(drawing):
-    _, draw, view = drawing
-    with rc_context(style.STYLE):
-        figure = draw(view)
-        figure.draw_without_rendering()
-    return figure
-
-
 def with_losses(record, *losses):
     """Each of the losses is one exchange's task, round and terms."""
     first = record.exchanges[0]
     exchanges = [first.model_copy(update={"task": task, "round": at, "losses": terms}) for task, at, terms in losses]
     return record.model_copy(update={"exchanges": exchanges})
-
-
-def assert_fits_a_paper(figure, name):
-    assert figure.get_figwidth() in (style.COLUMN_WIDTH, style.TEXT_WIDTH) and figure.get_figheight() <= 6.7, name
-    assert min(text.get_fontsize() for text in figure.findobj(Text) if text.get_text()) >= style.FONT_SIZE, name
-    panels = [axes for axes in figure.axes if axes.lines or axes.images]
-    assert min(axes.bbox.width for axes in panels) >= 0.5 * figure.dpi, name
-    assert min(axes.bbox.height for axes in panels) >= (1.5 if len(panels) == 1 else 0.45) * figure.dpi, name
-    legends = [*figure.legends, *(axes.get_legend() for axes in figure.axes if axes.get_legend())]
-    labels = [text for axes in panels for text in (axes.title, axes.xaxis.label, axes.yaxis.label) if text.get_text()]
-    with rc_context(style.STYLE):
-        boxes = [artist.get_window_extent().padded(-1) for artist in (*legends, *labels, *figure.texts)]
-    for box in boxes:
-        assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max), name
-        assert box.count_overlaps([*boxes, *(axes.bbox for axes in panels)]) == 1, name  # itself
-    assert not any("_" in text.get_text() or "protocol" in text.get_text() for text in (*labels, *figure.texts)), name
 
 
 @pytest.mark.slow

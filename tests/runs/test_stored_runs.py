@@ -60,7 +60,7 @@ def record(lab):
 def test_a_record_that_lacks_any_field_is_named(record, cli, tmp_path):
     (path := tmp_path / "run/record.json").parent.mkdir()
     inner = [("settings", "backbone.cnn"), ("settings", "federation.rounds"), ("provenance", "weights_hash")]
-    later = {"overlapping_images", "has_real_sites", "flops"}
+    later = {"overlapping_images", "has_real_sites", "flops", "round_scores"}
     for field in [*((key,) for key in record.keys() - later), *inner, ("sessions", 1, "protocols", "released")]:
         path.write_text(json.dumps(altered(record, field, GONE)))
         code, _, err = cli("export", "--results", tmp_path)

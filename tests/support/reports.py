@@ -6,10 +6,13 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from matplotlib import rc_context
+from matplotlib.text import Text
 
 from ffscil import registry
 from ffscil.io.paths import with_paths_hashed
 from ffscil.protocol.history import Score, Session
+from ffscil.reporting.figures import style
 from ffscil.reporting.render.document import Document
 from ffscil.runs.record import ReferenceRecord
 from ffscil.sweeps.experiment import Experiment, Request
@@ -79,6 +82,30 @@ def keep_drawings(monkeypatch):
     kept = {}
     monkeypatch.setattr(Document, "add_plot", lambda _, plot, draw, view: kept.update({plot.name: (plot, draw, view)}))
     return kept
+
+
+def drawn(drawing):
+    _, draw, view = drawing
+    with rc_context(style.STYLE):
+        figure = draw(view)
+        figure.draw_without_rendering()
+    return figure
+
+
+def assert_fits_a_paper(figure, name):
+    assert figure.get_figwidth() in (style.COLUMN_WIDTH, style.TEXT_WIDTH) and figure.get_figheight() <= 6.7, name
+    assert min(text.get_fontsize() for text in figure.findobj(Text) if text.get_text()) >= style.FONT_SIZE, name
+    panels = [axes for axes in figure.axes if axes.lines or axes.images]
+    assert min(axes.bbox.width for axes in panels) >= 0.5 * figure.dpi, name
+    assert min(axes.bbox.height for axes in panels) >= (1.5 if len(panels) == 1 else 0.45) * figure.dpi, name
+    legends = [*figure.legends, *(axes.get_legend() for axes in figure.axes if axes.get_legend())]
+    labels = [text for axes in panels for text in (axes.title, axes.xaxis.label, axes.yaxis.label) if text.get_text()]
+    with rc_context(style.STYLE):
+        boxes = [artist.get_window_extent().padded(-1) for artist in (*legends, *labels, *figure.texts)]
+    for box in boxes:
+        assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max), name
+        assert box.count_overlaps([*boxes, *(axes.bbox for axes in panels)]) == 1, name  # itself
+    assert not any("_" in text.get_text() or "protocol" in text.get_text() for text in (*labels, *figure.texts)), name
 
 
 def request(**outputs):

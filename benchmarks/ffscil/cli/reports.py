@@ -1,4 +1,4 @@
-"""The commands that read records. None of them imports torch."""
+"""The commands that read records. None of them imports torch, unless a report has a t-SNE picture."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def report(args: Namespace) -> None:
     from ffscil.reporting.render.table import Style
     from ffscil.reporting.report import best_of_asked, build_report
     from ffscil.reporting.sources.collect import plans_shown
+    from ffscil.reporting.sources.run_files import RunFiles
     from ffscil.runs.on_disk import wanted_fingerprints
 
     if len(args.all_results) > 1:
@@ -53,7 +54,7 @@ def report(args: Namespace) -> None:
         records += reference_records()
         request = replace(request, arguments=[*request.arguments, "--reference"])
     fingerprints = wanted_fingerprints(plans_shown(request, records), records, args.data)
-    document = build_report(request, records, fingerprints, style)
+    document = build_report(request, records, fingerprints, style, RunFiles(args.all_results, args.data))
     if args.wrong_images:
         from ffscil.reporting.wrong_images import FILES, wrong_images
 

@@ -4,7 +4,7 @@ import ctypes
 import gc
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
@@ -16,7 +16,7 @@ from ffscil.backbones.loading import hash_on_any_processor
 from ffscil.devices import Compute, clock
 from ffscil.federation.server import Server
 from ffscil.federation.transport import Sites, classes_not_held
-from ffscil.method import Method
+from ffscil.method import Method, Phase
 from ffscil.protocol.history import History
 from ffscil.tasks import Task
 from ffscil.tensors import Tensors
@@ -78,8 +78,17 @@ class Watcher(Protocol):
     def tested(self, task: Task) -> None: ...
 
 
-def run_rounds(server: Server, method: Method, sites: Sites, watcher: Watcher) -> Iterator[None]:
-    """Go on from the server's checkpoint to the end of the last task, pausing after every commit."""
+def run_rounds(
+    server: Server,
+    method: Method,
+    sites: Sites,
+    watcher: Watcher,
+    after_round: Callable[[Tensors, Phase], None] | None = None,
+) -> Iterator[None]:
+    """Go on from the server's checkpoint to the end of the last task, pausing after every commit.
+
+    `after_round` gets the state after each round but a task's last, with that round's last phase. It is not timed.
+    """
     checkpoint, meters, tasks = server.checkpoint, Meters(server.compute.device), method.shape.tasks
     checkpoint.continue_with(_made_with(method, server.compute))
     history = checkpoint.manifest.history
@@ -92,11 +101,14 @@ def run_rounds(server: Server, method: Method, sites: Sites, watcher: Watcher) -
         if first_phase == 0:
             with meters.timed(history.train_seconds, task.index), server.step("start", task.index):
                 state = server.result(method.start_task, state, task)
-        for position, phase in list(enumerate(method.phases(task)))[first_phase:]:
+        phases = method.phases(task)
+        for position, phase in list(enumerate(phases))[first_phase:]:
             with meters.timed(history.train_seconds, task.index):
                 watcher.describe(f"task {task.index}, round {phase.round + 1}/{task.rounds}")
                 state = server.exchange(state, phase, sites)
             meters.note(history)
+            if after_round and not phase.is_last_round and all(p.round != phase.round for p in phases[position + 1 :]):
+                after_round(state, phase)
             if not checkpoint.can_wait:
                 checkpoint.commit(state, task.index, position + 1)
                 yield

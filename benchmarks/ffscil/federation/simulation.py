@@ -16,7 +16,7 @@ from ffscil.federation.site import Site
 from ffscil.federation.transport import Holdings, Reply
 from ffscil.method import LocalData, Method, Phase
 from ffscil.protocol.evaluation import Evaluator
-from ffscil.protocol.history import Session
+from ffscil.protocol.history import RoundScore, Session
 from ffscil.protocol.partition import Partition
 from ffscil.protocol.spot_check import Prober, spot_check
 from ffscil.tasks import Task
@@ -75,6 +75,20 @@ class SimulatedSites:
             spot_check(prober, strict, evaluator.strict_rows(task), self.partition.scenario.test_images)
         return session
 
+    def score_round(self, state: Tensors, phase: Phase) -> None:
+        """Note the accuracy that the task would end with now. It ends and tests a copy, so the run never notices."""
+        task, copy = phase.task, {name: tensor.clone() for name, tensor in state.items()}
+        try:
+            with self.server.step("end", task.index):
+                copy = self.server.result(self.evaluator.method.end_task, copy, task)
+            with self.server.step("test", task.index):
+                accuracy = self.evaluator.strict_accuracy(copy, task)
+        except Exception:
+            # A method need not be able to answer before its last phase. A real fault shows when the task ends.
+            return
+        scores = self.server.checkpoint.manifest.history.round_scores
+        scores.append(RoundScore(task=task.index, round=phase.round, accuracy=accuracy))
+
 
 @dataclass(frozen=True)
 class Federation:
@@ -96,7 +110,8 @@ class Federation:
         """Go on from the checkpoint to the end of the last task, pausing after every commit."""
         server = Server(self.method, self.checkpoint, self.compute, self.partition.seed, add_ons=self.add_ons)
         sites = SimulatedSites(server, self.partition, self.evaluator, progress.served, self.spot_checks)
-        return run_rounds(server, self.method, sites, progress)
+        after_round = sites.score_round if self.evaluator.settings.every_round else None
+        return run_rounds(server, self.method, sites, progress, after_round)
 
 
 def simulate_exchange(server: Server, state: Tensors, phase: Phase, clients: Iterable[tuple[int, Any]]) -> Tensors:

@@ -22,7 +22,7 @@ from ffscil.tasks import Task
 from ffscil.tensors import Tensors
 
 # Both limits keep a record small, however many classes and test images the data has.
-MOST_CONFUSIONS = 200
+MOST_CONFUSIONS = 40_000  # every pair of 200 classes, or every mistake among that many test images
 MOST_MISTAKES = 500
 
 
@@ -32,7 +32,7 @@ def confusions(labels: Iterable[int], answers: Iterable[int]) -> Counter[tuple[i
 
 
 def commonest(counts: Counter[tuple[int, int]]) -> list[tuple[int, int, int]]:
-    """List the commonest confusions. Equal counts go by class, so the order of the images plays no part."""
+    """List the confusions, the commonest first. Equal counts go by class, so the order of the images plays no part."""
     pairs = sorted(counts, key=lambda pair: (-counts[pair], pair))
     return [(*pair, counts[pair]) for pair in pairs[:MOST_CONFUSIONS]]
 
@@ -110,6 +110,11 @@ class Evaluator:
             by_batch_size=by_batch_size,
             breakdown=self._breakdown(strict, latest) if is_last else None,
         )
+
+    def strict_accuracy(self, state: Tensors, latest: Task) -> float:
+        """Give the percentage of right answers under the strict protocol alone."""
+        answers = self.strict_answers(state, latest)
+        return 100 * sum(self._score(answers, latest).correct) / len(answers.labels)
 
     def _breakdown(self, strict: Answers, latest: Task) -> Breakdown:
         answers = strict.scores.max(1).indices

@@ -28,7 +28,9 @@ class SiteScore(Stored):
 class Breakdown(Stored):
     """Where the final model goes wrong under the strict protocol. `protocol/evaluation.py` limits the lists."""
 
-    confusions: list[tuple[Tally, Tally, Tally]]  # true class, answer and number of images, the commonest first
+    # The confusion matrix without its diagonal and its zeros: true class, answer and number of images, the commonest
+    # first. Older records have only the first 200.
+    confusions: list[tuple[Tally, Tally, Tally]]
     sites: list[SiteScore] = []  # where the data names them: the clients in order, then sites that only test
     mistakes: list[tuple[Tally, Tally]] = []  # a wrong test image's row in the data, and the answer that it got
 
@@ -76,11 +78,20 @@ class Exchange(Stored):
     losses: dict[str, float]  # mean over the clients
 
 
+class RoundScore(Stored):
+    """The strict accuracy, in percent, that a task would have ended with after one of its earlier rounds."""
+
+    task: Tally
+    round: Tally
+    accuracy: Annotated[float, Field(ge=0, le=100)]
+
+
 class History(Stored):
     """What has been measured so far."""
 
     sessions: list[Session] = []
     exchanges: list[Exchange] = []
+    round_scores: list[RoundScore] = []  # only under evaluation.every_round; a task's last round has its session
     train_seconds: list[float] = []  # per task
     test_seconds: list[float] = []
     peak_memory_bytes: Tally = 0

@@ -1,14 +1,16 @@
 """Which classes and images each task has. It depends on the data, the settings and the seed, never on the method."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ffscil.errors import UserError
+from ffscil.errors import UserError, listing, suggestion
 from ffscil.images.dataset import Dataset, ImageSource, LabelledImages, NamedSites, hold_out, unreadable_images
 from ffscil.io.files import hash_json
+from ffscil.io.spellings import without_spelling
 from ffscil.protocol.sizes import split_sizes, task_sizes
 from ffscil.randomness import stream
 from ffscil.settings import RunSettings
@@ -45,9 +47,39 @@ class Scenario:
             raise unreadable_images(problems)
 
 
+def _given_order(dataset: Dataset, names: Sequence[str]) -> list[int]:
+    """Find the classes that the user lists. A name may differ in case and spacing, unless that could be two classes."""
+    if dataset.task_sizes or dataset.listed is not None:
+        source = "task column already gives" if dataset.task_sizes else "index lists already give"
+        raise UserError(f"The data's {source} each class its task, so split.class_order cannot. Leave out one of them.")
+    labels = {name: label for label, name in enumerate(dataset.class_names)}
+    spellings = Counter(map(without_spelling, labels))
+    loosely = {
+        without_spelling(name): label for name, label in labels.items() if spellings[without_spelling(name)] == 1
+    }
+    order = []
+    for name in names:
+        if (label := labels.get(name, loosely.get(without_spelling(name)))) is None:
+            hint = f" Did you mean '{nearest}'?" if (nearest := suggestion(name, labels)) else ""
+            raise UserError(
+                f"split.class_order has {name[:100]!r}, which is no class of this data.{hint} List only the names of "
+                f"its {len(labels)} classes, such as '{dataset.class_names[0]}', with no heading."
+            )
+        order.append(label)
+    counts = Counter(order)
+    if repeated := [name for name, label in labels.items() if counts[label] > 1]:
+        raise UserError(f"split.class_order has these classes more than once. Keep one of each:{listing(repeated)}")
+    if missing := [name for name, label in labels.items() if not counts[label]]:
+        raise UserError(
+            "split.class_order must list every class. Add these, at the end if split.few_shot_tasks is to leave them "
+            f"out:{listing(missing)}"
+        )
+    return order
+
+
 def build_scenario(dataset: Dataset, settings: RunSettings) -> Scenario:
     split, tuning, federation = settings.split, settings.tuning, settings.federation
-    order = list(range(len(dataset.class_names)))
+    order = _given_order(dataset, split.class_order) if split.class_order else list(range(len(dataset.class_names)))
     if split.shuffle_classes:
         order = stream(settings.seed, "class order").permutation(len(order)).tolist()
     sizes = split_sizes(dataset, split)

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 
 from matplotlib.figure import Figure
 
+from ffscil.errors import UserError
+from ffscil.io.console import say
 from ffscil.protocol.metrics import RELEASED, STRICT
 from ffscil.registry import find_method
-from ffscil.reporting.figures import curves, maps, tradeoffs
+from ffscil.reporting.figures import curves, maps, tradeoffs, tsne
 from ffscil.reporting.literature import bibliography
 from ffscil.reporting.notes.advice import missing_note, other_settings_notes
 from ffscil.reporting.notes.appendix import setup_sections
@@ -19,6 +21,7 @@ from ffscil.reporting.render.document import Document, Plot
 from ffscil.reporting.render.table import Style, Table
 from ffscil.reporting.sources.collect import collect
 from ffscil.reporting.sources.entry import OWN_DATA, Entry, breakdown_of, records_in
+from ffscil.reporting.sources.run_files import RunFiles
 from ffscil.reporting.statistics.guard import Guard
 from ffscil.reporting.statistics.ranking import Candidate, best_of, rankings
 from ffscil.reporting.tables import accuracy, add_ons, breakdowns, costs, fcil, grid, paired, published
@@ -85,7 +88,8 @@ def _figure_key(view: View) -> list[str]:
             whose = (
                 f"The loss of {view.panel_title(view.entries[0])}" if len(view.entries) == 1 else "Each method's loss"
             )
-            return [f"{whose} is averaged over the clients. Vertical lines part the tasks.", *bands]
+            scored = [curves.ROUND_ACCURACY] * any(map(curves.round_accuracies_by_seed, view.entries))
+            return [f"{whose} is averaged over the clients.", *scored, "Vertical lines part the tasks.", *bands]
         case "heatmap":
             return ["The number in each panel is the forgetting, in points."]
         case "confusion-matrix":
@@ -135,6 +139,7 @@ class Report:
     warnings: Sequence[str]
     unshown: Sequence[Record]
     guard: Guard
+    files: RunFiles
 
     def view(self, output: Output) -> View:
         """Order the entries as the output orders its variants, with ours last among the rows that it competes with."""
@@ -165,6 +170,9 @@ class Report:
 
     def add_output(self, output: Output) -> None:
         view = self.view(output)
+        if output.kind == "tsne":
+            self._add_tsne(view)
+            return
         advice = [*self.warnings, *missing_note(self.request, view.entries)]
         advice += other_settings_notes(view.entries, self.unshown)
         if output.kind in (*BREAKDOWNS, *OF_CONFUSIONS):
@@ -190,9 +198,26 @@ class Report:
         tuning = tuning_notes(self.request, view.entries)
         add_with_notes(self.document, table, view, view.name_in_notes, tuning, advice)
 
+    def _add_tsne(self, view: View) -> None:
+        """Draw the rows whose models and data are here, and say why each of the others is left out."""
+        output, panels, shown = view.output, {}, []
+        self.document.drop(output.name)
+        for entry in view.scored(view.entries):
+            try:
+                features = panels[view.panel_title(entry)] = self.files.features(entry)
+                shown.append(replace(entry, records={features.record.seed: features.record}))
+            except UserError as error:
+                say(f"The t-SNE picture '{output.name}' leaves out {view.name_in_notes(entry)}. {error}")
+        if panels:
+            key = " ".join(filter(None, [tsne.tsne_caption(panels), output.note]))
+            context, short = request_context(self.request, shown, None), short_context(shown, None)
+            plot = Plot(output.name, output.title or output.name, f"{context} {key}", None, "", f"{short} {key}")
+            self.document.add_plot(plot, tsne.tsne_figure, panels)
+            self.document.add_notes(plot.title, filter(None, [output.details]))
+
     def _add_figure(self, view: View, name: str, protocol: str | None) -> None:
         output = view.output
-        entries = list(filter(curves.trains, view.entries)) if output.kind == "loss" else view.scored(view.entries)
+        entries = curves.with_rounds(view.entries) if output.kind == "loss" else view.scored(view.entries)
         if not entries:
             return
         key = [*_figure_key(replace(view, entries=entries)), *filter(None, [output.note])]
@@ -220,6 +245,7 @@ def build_report(
     records: Sequence[Record],
     fingerprints: Mapping[str, Collection[str]],
     style: Style | None = None,
+    files: RunFiles | None = None,
 ) -> Document:
     request = request.with_stated_seed().including_ours()
     entries, warnings = collect(request, records, fingerprints)
@@ -227,7 +253,8 @@ def build_report(
     document = Document(f"{request.name}, profile {request.profile}", experiment.about, style or Style())
     guard = Guard(experiment.floors(), records, request.arguments)
     shown = {id(record) for record in records_in(entries)}
-    report = Report(request, document, entries, warnings, [one for one in records if id(one) not in shown], guard)
+    unshown = [record for record in records if id(record) not in shown]
+    report = Report(request, document, entries, warnings, unshown, guard, files or RunFiles())
 
     if request.ours:
         outputs = paired.with_paired_outputs(outputs, find_method(request.ours).info.label)

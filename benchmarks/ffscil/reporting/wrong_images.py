@@ -5,7 +5,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,23 +13,20 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from ffscil.errors import UserError
 from ffscil.images.cache import printable
-from ffscil.images.dataset import UNUSED, DataAbsent, Dataset, ImageSource, load_dataset
+from ffscil.images.dataset import UNUSED, Dataset, ImageSource
 from ffscil.io.console import counted
 from ffscil.io.plain_text import write_csv
-from ffscil.plan import OPERATIONAL
 from ffscil.protocol.metrics import STRICT
 from ffscil.reporting.render.delivery import SIGNATURE
 from ffscil.reporting.render.document import Sheet
-from ffscil.reporting.sources.entry import OWN_DATA, breakdown_of, test_images
+from ffscil.reporting.sources.entry import breakdown_of, test_images
+from ffscil.reporting.sources.run_files import data_of
 from ffscil.reporting.statistics.ranking import Candidate
-from ffscil.runs.on_disk import is_named, read_if_present
 from ffscil.runs.record import Record
 
 PICTURE, LIST = FILES = "wrong-images.png", "wrong-images.csv"
 MOST_SHOWN, ACROSS = 60, 6
 SIDE, GAP, LINE = 160, 10, 16  # in pixels
-OPERATIONAL_DATA = [key for key in OPERATIONAL if key.startswith("data.")]
-NEEDS_DATA = "--wrong-images needs the data, since a record holds no image and no path."
 
 
 class Mistake(NamedTuple):
@@ -38,22 +34,6 @@ class Mistake(NamedTuple):
     file: str
     true: str
     answer: str
-
-
-def _data_of(candidate: Candidate, record: Record, data: str | None) -> Dataset:
-    cure = "Give --data the data that these runs were made on."
-    if record.dataset in OWN_DATA and not is_named(data):
-        raise UserError(f"{NEEDS_DATA} {cure}")
-    # A report need not repeat the settings that only let the run read its data.
-    stored = {key.removeprefix("data."): record.settings[key] for key in OPERATIONAL_DATA if key in record.settings}
-    settings = candidate.entry.plan.settings.data.model_copy(update=stored)
-    try:
-        dataset = read_if_present(partial(load_dataset, record.dataset, settings=settings), data)
-    except DataAbsent as absence:
-        raise UserError(f"{NEEDS_DATA} {cure}") from absence
-    if dataset.fingerprint() != record.data_fingerprint:
-        raise UserError(f"{NEEDS_DATA} The copy that is here differs from that of {record.run}. {cure}")
-    return dataset
 
 
 def _mistakes(record: Record, stored: Sequence[tuple[int, int]], dataset: Dataset) -> tuple[list[Mistake], ImageSource]:
@@ -103,7 +83,8 @@ def wrong_images(candidate: Candidate, data: str | None) -> Sheet:
             break
     else:
         return Sheet(f"There is no sheet of wrong images: {_why_none(candidate, records)}")
-    mistakes, images = _mistakes(record, breakdown.mistakes, _data_of(candidate, record, data))
+    dataset = data_of(candidate.entry, record, data, "--wrong-images")
+    mistakes, images = _mistakes(record, breakdown.mistakes, dataset)
     # Evenly spaced, so that each kind of mistake keeps its share of the sheet.
     shown = [mistakes[at] for at in np.linspace(0, len(mistakes) - 1, min(len(mistakes), MOST_SHOWN), dtype=int)]
     wrong = test_images(record) - sum(record.sessions[-1].protocols[STRICT].correct)

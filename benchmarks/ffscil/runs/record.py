@@ -111,7 +111,7 @@ class Record(History):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        require_keys("it", self.model_fields_set, History.model_fields)
+        require_keys("it", self.model_fields_set, History.model_fields.keys() - {"round_scores"})
         require_keys("provenance", self.provenance, PROVENANCE_EXAMPLE)
         require_types("provenance", self.provenance, PROVENANCE_EXAMPLE | LATER_PROVENANCE)
         self._check_settings()

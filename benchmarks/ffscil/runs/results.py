@@ -6,7 +6,7 @@ from typing import Any
 
 from ffscil.errors import UserError
 from ffscil.io.paths import with_paths_hashed
-from ffscil.plan import CLIENTS_PER_ROUND, FIT, NAMED_SITES, OPERATIONAL, RunPlan, describe
+from ffscil.plan import CLIENTS_PER_ROUND, FIT, NAMED_SITES, SAME_RESULTS, RunPlan, describe
 from ffscil.protocol.metrics import SESSION_METRICS
 from ffscil.registry import MethodInfo
 from ffscil.runs.migrations import with_later_settings
@@ -68,7 +68,7 @@ def result_rows(records: Iterable[Record]) -> Iterator[dict[str, Any]]:
 
 def settings_that_count(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out the seed, and the settings that cannot move a figure of this run."""
-    counted = {key: value for key, value in settings.items() if key not in ("seed", *OPERATIONAL)}
+    counted = {key: value for key, value in settings.items() if key not in ("seed", *SAME_RESULTS)}
     if counted["tuning.enabled"]:
         return counted
     return {key: value for key, value in counted.items() if not key.startswith("tuning.")} | {"tuning.enabled": False}

@@ -122,7 +122,9 @@ class Run:
         """Methods that do more in the base task after its rounds share those rounds in this folder."""
         info = self.plan.method
         # Under privacy, the rounds' noise also depends on how much the method uploads after them.
-        if not info.adaptation_settings or self.plan.settings.privacy.epsilon:
+        # The scores after those rounds are one method's own.
+        settings = self.plan.settings
+        if not info.adaptation_settings or settings.privacy.epsilon or settings.evaluation.every_round:
             return None
         later = [f"method.{key}" for key in self.plan.method_settings if key not in info.adaptation_settings]
         identity = self._identity([*FEW_SHOT_ONLY, *later], find_method(info.control_of or info.name).info)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ffscil.images.dataset import DataAbsent
-from ffscil.plan import RunPlan
+from ffscil.plan import EVERY_ROUND, RunPlan
 from ffscil.runs.on_disk import fingerprint_of, present_fingerprint, read_if_present
 from ffscil.runs.record import Record
 from ffscil.runs.reference import (
@@ -22,7 +22,8 @@ from ffscil.sweeps.dry_run import WeightsAbsent, cached_weights_only
 
 
 def _of_its_seed(plan: RunPlan, records: Sequence[Record]) -> list[Record]:
-    return [record for record in records_like(plan, records) if record.seed == plan.settings.seed]
+    same = [record for record in records_like(plan, records) if record.seed == plan.settings.seed]
+    return [record for record in same if record.full_settings[EVERY_ROUND] or not plan.settings.evaluation.every_round]
 
 
 def _network(plan: RunPlan) -> tuple[str, BackboneSettings]:

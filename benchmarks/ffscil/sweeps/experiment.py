@@ -13,7 +13,7 @@ from ffscil.errors import UserError, match_name, suggestion, unknown
 from ffscil.io import limits
 from ffscil.io.paths import package_dir
 from ffscil.io.text import read_toml
-from ffscil.plan import RunPlan, default_settings, describe, plan_run, shot_rule, with_dotted_keys
+from ffscil.plan import RunPlan, default_settings, describe, plan_run, shot_rule, with_class_order, with_dotted_keys
 from ffscil.registry import (
     MethodInfo,
     find_dataset,
@@ -88,7 +88,7 @@ class Output(Section):
     kind: Literal[
         "sessions", "summary", "ablation", "times", "costs", "client-memory", "server-memory", "published",
         "paired", "curves", "heatmap", "bytes", "partition", "grid", "classes", "sites", "confusions",
-        "add-ons", "upload-bytes", "epsilon", "fcil", "loss", "confusion-matrix",
+        "add-ons", "upload-bytes", "epsilon", "fcil", "loss", "confusion-matrix", "tsne",
     ]  # fmt: skip
     title: str = ""
     variants: Names = Field(default=[])  # if empty, all
@@ -342,7 +342,7 @@ class Request:
         known = default_settings(method, profile, dataset)
         # A tuned choice stands where a preset would, below every stated setting.
         tuned = self.tuned_for(method.name, dataset)
-        given = (tuned.overrides if tuned else {}) | self.stated_settings(variant)
+        given = (tuned.overrides if tuned else {}) | with_class_order(self.stated_settings(variant))
         if rule := self.experiment.benchmark_shots:
             given = shot_rule(replace(profile, benchmark_shots=rule), dataset, given) | given
 

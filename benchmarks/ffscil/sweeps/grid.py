@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from ffscil.io import limits
-from ffscil.plan import OPERATIONAL, with_dotted_keys
+from ffscil.plan import SAME_RESULTS, with_dotted_keys
 
 Grid = dict[str, list[Any]]
 
@@ -18,7 +18,7 @@ def checked_grid(given: Mapping[str, Any]) -> Grid:
     for key, values in grid.items():
         if key == "seed":
             raise ValueError("a grid has no seeds. List them at the top of the file, as in seeds = [0, 1]")
-        if key in OPERATIONAL:
+        if key in SAME_RESULTS:
             raise ValueError(f"the grid has {key}, which does not tell runs apart. Move it to the settings")
         if not isinstance(values, list) or not values:
             raise ValueError(

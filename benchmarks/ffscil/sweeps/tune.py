@@ -8,7 +8,7 @@ from ffscil.errors import RunFailed, UserError, unknown
 from ffscil.io.console import say
 from ffscil.io.files import require_writable
 from ffscil.io.paths import with_paths_hashed
-from ffscil.plan import OPERATIONAL, SHOT_RULE, RunPlan, describe, plan_run, with_dotted_keys
+from ffscil.plan import SAME_RESULTS, SHOT_RULE, RunPlan, describe, plan_run, with_dotted_keys
 from ffscil.protocol.metrics import STRICT, average
 from ffscil.protocol.sizes import split_sizes
 from ffscil.registry import MethodInfo, find_method, find_profile
@@ -99,7 +99,7 @@ def _require_comparable(first: Record, later: Record, folder: Path) -> None:
 def _choice(plain: Run, fixed: Mapping[str, Any], trials: list[Trial]) -> Tuned:
     plan = plain.plan
     # The other settings say where the trials computed, or how they cut their stream.
-    apart = ("method.", "tuning.", "seed", *OPERATIONAL)
+    apart = ("method.", "tuning.", "seed", *SAME_RESULTS)
     changed = {key: value for key, value in plan.changed.items() if not key.startswith(apart)}
     return Tuned(
         format_version=1,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ffscil.io.console import shots_in_words
 from ffscil.io.files import hash_file, hash_json
-from ffscil.plan import describe
+from ffscil.plan import describe_briefly
 from ffscil.protocol.history import History
 from ffscil.protocol.metrics import SESSION_METRICS, average
 from ffscil.registry import MethodInfo, built_in_methods
@@ -91,7 +91,7 @@ def curve_id(record: Record) -> str:
 def curve_name(record: Record) -> str:
     """Name a curve for legends. Its id keeps apart curves that differ in what the words leave out, such as the data."""
     shots = shots_in_words(record.settings["shots"])
-    parts = [record.label, describe(record.variant), record.dataset, shots, record.profile]
+    parts = [record.label, describe_briefly(record.variant), record.dataset, shots, record.profile]
     return f"{', '.join(filter(None, parts))} [{curve_id(record)[:8]}]"
 
 

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 from matplotlib.transforms import blended_transform_factory
 
+from ffscil.plan import EVERY_ROUND
+from ffscil.protocol.metrics import STRICT
 from ffscil.reporting.figures.style import (
     TALLEST,
     TEXT_WIDTH,
@@ -32,6 +34,8 @@ MOST_LEGENDS = 4  # side by side; more families share one legend
 VIT_FAMILIES = {"Prompt": "Prompts", "Params (A,B)": "LoRA", "None": "Frozen ViT"}  # by `trainable`
 OTHER_FAMILY = "Other ViT"
 BAND = "Bands reach one standard deviation over the seeds."
+ROUND_ACCURACY = "The dashed line, on the right axis, is the strict test accuracy if the task ended with that round."
+ROUND_ACCURACY_STYLE = {"color": "0.35", "linestyle": (0, (3, 1.2)), "linewidth": 0.8, "marker": "x", "markersize": 2}
 
 Cell = tuple[str, list[Entry]]  # a metric, and the entries that are drawn together
 
@@ -166,17 +170,51 @@ def trains(entry: Entry) -> bool:
     return any(exchange.losses for record in entry.records.values() for exchange in record.exchanges)
 
 
+def round_accuracies(record: Record) -> list[float]:
+    """List the strict accuracy after each round, which is NaN for a round that was not scored."""
+    scores = {(one.task, one.round): one.accuracy for one in record.round_scores}
+    for task, accuracy in zip(record.shape.tasks, record.row(STRICT), strict=True):
+        scores[task.index, task.rounds - 1] = accuracy
+    return [scores.get((task.index, round_), np.nan) for task in record.shape.tasks for round_ in range(task.rounds)]
+
+
+def round_accuracies_by_seed(entry: Entry) -> list[list[float]]:
+    return [round_accuracies(record) for record in entry.records.values() if record.full_settings[EVERY_ROUND]]
+
+
+def with_rounds(entries: Sequence[Entry]) -> list[Entry]:
+    """Keep the entries that have a loss or an accuracy for their rounds."""
+    return [entry for entry in entries if trains(entry) or round_accuracies_by_seed(entry)]
+
+
+def _draw_round_accuracies(axes: Axes, entry: Entry, is_last: bool) -> None:
+    """Draw them against an axis on the right, which has one scale in all panels."""
+    right = axes.twinx()
+    if rows := round_accuracies_by_seed(entry):
+        _draw_mean(right, 1, rows, "", ROUND_ACCURACY_STYLE)
+    right.grid(False)
+    right.spines["right"].set_visible(True)
+    right.set(ylim=(0, 103), yticks=[0, 50, 100])
+    place = axes.get_subplotspec()
+    if is_last or (place and place.is_last_col()):
+        right.set_ylabel("Accuracy (%)")
+    else:
+        right.tick_params(labelright=False)
+
+
 def losses(view: View) -> Figure:
     """Draw each method's training loss in a panel of its own, since the methods minimise different things."""
-    entries = list(filter(trains, view.entries))
+    entries = with_rounds(view.entries)
     figure, all_axes = small_panels([view.panel_title(entry) for entry in entries], "Round", "Training loss")
     for axes, entry in zip(all_axes, entries, strict=True):
         records = list(entry.records.values())
         style = method_style(entry.method.name, view.is_ours(entry)) | {"linestyle": "-", "marker": "."}
         _draw_mean(axes, 1, map(round_losses, records), "", style | {"markersize": 2.5})
+        if any(map(round_accuracies_by_seed, entries)):
+            _draw_round_accuracies(axes, entry, is_last=entry is entries[-1])
         axes.grid(False, axis="x")
         axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
-        axes.yaxis.set_major_locator(MaxNLocator(3))
+        axes.yaxis.set_major_locator(MaxNLocator(3) if trains(entry) else NullLocator())
         for end in np.cumsum([task.rounds for task in records[0].shape.tasks[:-1]]):
             axes.axvline(end + 0.5, color="0.8", linewidth=0.4, zorder=0)
     return figure

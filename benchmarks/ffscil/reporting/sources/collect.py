@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from ffscil.plan import RunPlan
+from ffscil.plan import EVERY_ROUND, RunPlan
 from ffscil.registry import MethodInfo, built_in_methods, find_method, method_names
 from ffscil.reporting.sources.entry import Entry, method_of
 from ffscil.reporting.sources.matching import beside_own_runs, on_one_copy, on_one_set_of_weights, on_one_source
@@ -83,6 +83,10 @@ def collect(
     for (plan, variant, is_asked), own in zip(rows, matching, strict=True):
         kept, left_out = on_one_set_of_weights(own, usual)
         if kept or is_asked:
+            # A seed may have been run with and without scores after each round. The run that was asked for wins.
+            kept = sorted(
+                kept, key=lambda record: record.full_settings[EVERY_ROUND] == plan.settings.evaluation.every_round
+            )
             by_seed = dict(sorted({record.seed: record for record in kept}.items()))
             tuned = request.tuned_for(plan.method.name, plan.dataset)
             entries.append(Entry(plan, variant, by_seed, [], left_out, tuned, not tuned and _lacks_search(plan)))

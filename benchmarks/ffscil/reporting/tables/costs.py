@@ -1,8 +1,9 @@
-"""Tables of parameters, bytes, time and memory, all as measured."""
+"""Tables of parameters, bytes, FLOPs, time and memory, all as measured."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ffscil.io.console import some_of
 from ffscil.protocol.history import Exchange
 from ffscil.reporting.names import variant_headings
 from ffscil.reporting.notes.hardware import main_hardware, other_hardware_note, timing_notes
@@ -10,10 +11,18 @@ from ffscil.reporting.render.table import Block, Column, Number, Row, Table
 from ffscil.reporting.sources.entry import Entry, entry_in, total_bytes
 from ffscil.reporting.tables.accuracy import name_column, summary_cells, summary_columns
 from ffscil.reporting.view import View
-from ffscil.runs.record import Record
+from ffscil.runs.record import Flops, Record
 
 SERVER_ROUND_SIZES = (1000, 100, 50, 10, 5, 2)
 TIME_KEY = "Times are rough, since runs share cached features."
+FLOPS_KEY = "FLOPs: a task of one round, and one image."
+FLOPS_NOTE = (
+    "FLOPs are counted for one seed, in the base task and the first few-shot task, each cut to one round. They include "
+    "the work that a method does once in a task, and leave out rounds that it has only in a longer one, such as OrCo's "
+    "pretraining. Client: one that takes part in every exchange. Prediction: one more image in a batch, after those "
+    "two tasks. Matrix products, convolutions and factorisations count, with two operations for a multiply-add, and a "
+    "cached feature counts as computed."
+)
 PHASES = {"Base": True, "Few-shot": False}
 
 
@@ -61,6 +70,26 @@ def timed(entry: Entry | None, measure: Callable[[Record], float], among: Sequen
     return measured(entry, lambda record: measure(record) if record.hardware == main else None, digits)
 
 
+FLOP_COLUMNS: list[tuple[Column, Callable[[Flops], int], int]] = [  # each with its number of decimals
+    (Column("Base", ("Client (GFLOPs)",), -1), lambda flops: flops.base.client, 1),
+    (Column("Few-shot", ("Client (GFLOPs)",), -1), lambda flops: flops.few_shot.client, 1),
+    (Column("Base", ("Server (GFLOPs)",), -1), lambda flops: flops.base.server, 2),
+    (Column("Few-shot", ("Server (GFLOPs)",), -1), lambda flops: flops.few_shot.server, 2),
+    (Column("(GFLOPs)", ("Prediction",), -1), lambda flops: flops.prediction, 2),
+]
+
+
+def _flop_cells(entry: Entry) -> list[Number]:
+    flops = next((record.flops for record in entry.records.values() if record.flops), None)
+    return [Number([count(flops) / 1e9] if flops else [], digits) for _, count, digits in FLOP_COLUMNS]
+
+
+def _uncounted_alerts(view: View) -> list[str]:
+    rows = [entry for entry in view.scored(view.entries) if not any(one.flops for one in entry.records.values())]
+    cure = "`ffscil sweep` with this experiment counts them for your own runs, and trains no finished run again."
+    return [f"The runs of {some_of(list(map(view.name_in_notes, rows)))} have no FLOPs. {cure}"] if rows else []
+
+
 def costs_table(view: View) -> Table:
     """Make Table 5."""
     quantities = [
@@ -74,15 +103,17 @@ def costs_table(view: View) -> Table:
         return measured(entry, lambda record: measure(Traffic.of(record, base), field), 4)
 
     columns = [Column("Method"), *(Column(phase, (name,), -1) for name, _, _ in quantities for phase in PHASES)]
+    columns += [Column("(MB)", ("Traffic",), -1), *(column for column, _, _ in FLOP_COLUMNS)]
     # Time and memory depend on caches and precision, so none of them is called best.
-    columns += [Column("(min)", ("Time",)), Column("(GB)", ("Memory",)), Column("(MB)", ("Traffic",), -1)]
+    columns += [Column("(min)", ("Time",)), Column("(GB)", ("Memory",))]
     rows: list[Row] = [
         [
             view.method_name([entry]),
             *(cell(entry, base, measure, field) for _, measure, field in quantities for base in PHASES.values()),
+            measured(entry, lambda record: total_bytes(record) / 1e6, 1),
+            *_flop_cells(entry),
             timed(entry, minutes, view.entries, 1),
             timed(entry, peak_gigabytes, view.entries),
-            measured(entry, lambda record: total_bytes(record) / 1e6, 1),
         ]
         for entry in view.entries
     ]
@@ -91,8 +122,9 @@ def costs_table(view: View) -> Table:
         "exchanges, per drawn client and round. Memory: the simulation's peak. Traffic: all bytes of a run."
     )
     block = Block(rows, seeds=view.seeds(view.entries))
-    key = ["Upload and download: per client and round. Traffic: the whole run.", TIME_KEY]
-    return Table(columns, [block], [note, *timing_notes(view.entries)], key=key)
+    key = ["Upload and download: per client and round. Traffic: the whole run.", FLOPS_KEY, TIME_KEY]
+    notes = [note, FLOPS_NOTE, *timing_notes(view.entries)]
+    return Table(columns, [block], notes, key=key, alerts=_uncounted_alerts(view))
 
 
 def _by_variant(view: View, measure: Callable[[Record], float], digits: int, notes: list[str], key: str) -> Table:
