@@ -6,6 +6,8 @@ import toy
 from ffscil.methods.fed_ncm import FedNCM
 from ffscil.runs.record import read_record
 from ffscil.runs.results import records_like
+from ffscil.sweeps.covered import Coverage
+from reports import as_reference
 
 SCORED = {"evaluation.every_round": True}
 
@@ -54,3 +56,9 @@ class Late(FedNCM):
 def test_a_round_after_which_a_method_cannot_answer_has_no_score(lab):
     run = lab.prepare("fed-ncm", **SCORED)
     assert list(scores_of(type(run)(**vars(run) | {"method_class": Late}).execute())) == [(0, 1), (1, 0), (2, 0)]
+
+
+def test_a_reference_run_without_scores_does_not_stand_in_for_one_with_them(lab):
+    plans = [lab.prepare("fed-ncm", **changes).plan for changes in ({}, SCORED)]
+    reference = as_reference(lab.trace("fed-ncm").record)
+    assert Coverage(plans, [], [reference], str(lab.data), True).stand_ins() == [reference, None]
