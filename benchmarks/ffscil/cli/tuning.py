@@ -35,7 +35,10 @@ def tune(args: Namespace) -> None:
     )
     print(f"# {plan.method.name}: strict Avg on held-out training images of the base-class stream of {plan.dataset}")
     for trial in trials:
-        print(f"# {'diverged' if trial.score is None else f'{trial.score:8.2f}'}  {describe(trial.settings)}")
+        print(
+            f"# {'diverged' if trial.score is None else f'{trial.score:8.2f}'}  {describe(trial.settings)}"
+            + ("" if trial.is_balanced else "  (unbalanced)")
+        )
     print(f'[presets."{plan.profile}/{kind}"]' if (kind := regime(plan.flat)) else f"[presets.{plan.profile}]")
     for key, value in tuning.best_trial(trials).settings.items():
         print(f"{key} = {json.dumps(value)}", flush=True)

@@ -14,11 +14,12 @@ Settings = dict[str, Any]
 class Trial:
     settings: Settings
     score: float | None  # strict Avg on held-out training images; None if training diverged
+    is_balanced: bool = True  # whether it learned the new tasks without losing the old ones
 
 
 def best_trial(trials: list[Trial]) -> Trial:
-    """The earliest of those with the highest score."""
-    return max(trials, key=lambda trial: -1 if trial.score is None else trial.score)
+    """Give the earliest trial with the highest score, among the balanced ones if there are any."""
+    return max(trials, key=lambda trial: (False, -1) if trial.score is None else (trial.is_balanced, trial.score))
 
 
 def _like(example: float, value: float) -> float:
@@ -55,6 +56,7 @@ def search(
     score: Callable[[Settings], float | None],
     limit: int,
     is_valid: Callable[[Settings], bool] = lambda settings: True,
+    is_balanced: Callable[[Settings], bool] = lambda settings: True,
 ) -> list[Trial]:
     """From each setting's first value, try one setting's values after another's, keeping the best so far.
 
@@ -65,7 +67,7 @@ def search(
     for key, values in grid.items():
         for candidate in (best | {key: value} for value in values):
             if len(trials) < limit and all(candidate != trial.settings for trial in trials):
-                trials.append(Trial(candidate, score(candidate)))
+                trials.append(Trial(candidate, score(candidate), is_balanced(candidate)))
         best = best_trial(trials).settings
 
     while len(trials) < limit:
@@ -74,5 +76,5 @@ def search(
             candidates += _around(trials, _between)
         if (chosen := next(filter(is_valid, candidates), None)) is None:
             break
-        trials.append(Trial(chosen, score(chosen)))
+        trials.append(Trial(chosen, score(chosen), is_balanced(chosen)))
     return trials

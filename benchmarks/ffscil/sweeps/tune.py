@@ -11,7 +11,7 @@ from ffscil.plan import OPERATIONAL, SHOT_RULE, RunPlan, describe, plan_run, wit
 from ffscil.protocol.metrics import STRICT, average
 from ffscil.protocol.sizes import split_sizes
 from ffscil.registry import MethodInfo, find_method, find_profile
-from ffscil.runs.record import read_record
+from ffscil.runs.record import Record, read_record
 from ffscil.runs.runner import LoadedData, Run, prepare
 from ffscil.settings import flatten, validated
 from ffscil.sweeps.search import TRIALS as TRIALS
@@ -89,6 +89,14 @@ def _few_shot_grid(plan: RunPlan, grid: Mapping[str, list[Any]], start: Mapping[
     return few_shot
 
 
+def _is_balanced(record: Record) -> bool:
+    """Tell whether a run passes the reports' checks `low new` and `low Avg`."""
+    row, right = record.row(STRICT), sum(record.sessions[0].protocols[STRICT].correct)
+    newest = average([accuracies[-1] for accuracies in record.task_matrix(STRICT)[1:]])
+    frozen = average([100 * right / sum(session.total) for session in record.sessions])
+    return newest >= 0.25 * row[0] and average(row) >= 0.9 * frozen
+
+
 def _choice(plain: Run, fixed: Mapping[str, Any], trials: list[Trial]) -> Tuned:
     plan = plain.plan
     # The other settings say where the trials computed, or how they cut their stream.
@@ -104,7 +112,10 @@ def _choice(plain: Run, fixed: Mapping[str, Any], trials: list[Trial]) -> Tuned:
         dataset=plan.dataset,
         data_fingerprint=plain.fingerprint,
         harness_settings=with_paths_hashed(changed | {SHOT_RULE: plan.flat[SHOT_RULE]}),
-        trials=[StoredTrial(settings={**fixed, **trial.settings}, score=trial.score) for trial in trials],
+        trials=[
+            StoredTrial(settings={**fixed, **trial.settings}, score=trial.score, is_balanced=trial.is_balanced)
+            for trial in trials
+        ],
     )
 
 
@@ -155,6 +166,8 @@ def tune(
         require_writable(results, "--results")
         require_place_for(out)
 
+    unbalanced: list[dict[str, Any]] = []
+
     def score(candidate: dict[str, Any]) -> float | None:
         settings = _trial_settings(plain) | with_dotted_keys(overrides) | ON_THE_STREAM | flatten({"method": candidate})
         run = prepare(plan_run(info, profile, dataset, settings), data, results / TUNING_DIR, loaded)
@@ -162,13 +175,16 @@ def tune(
         say(f"Trial: {describe(candidate)}")
         if not diverged.exists():
             try:
-                return average(read_record(run.execute()).row(STRICT))
+                record = read_record(run.execute())
+                if few_shot_start is not None and not _is_balanced(record):
+                    unbalanced.append(candidate)
+                return average(record.row(STRICT))
             except RunFailed as error:
                 write_atomic(diverged, f"{error}\n")
         say(diverged.read_text().strip())
         return None
 
-    trials = search(grid, score, limit, is_valid)
+    trials = search(grid, score, limit, is_valid, lambda candidate: candidate not in unbalanced)
     if best_trial(trials).score is None:
         raise RunFailed(f"Every trial of {info.name} diverged. Lower the rates in its grid.")
     if out:

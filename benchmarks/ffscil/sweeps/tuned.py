@@ -22,6 +22,7 @@ from ffscil.writing import require_writable, write_atomic
 class StoredTrial(Section):
     settings: dict[str, Any]
     score: float | None
+    is_balanced: bool = True
 
 
 class Tuned(Section):
@@ -40,7 +41,7 @@ class Tuned(Section):
 
     @model_validator(mode="after")
     def _is_the_best_trial(self) -> Self:
-        best = best_trial([Trial(trial.settings, trial.score) for trial in self.trials])
+        best = best_trial([Trial(trial.settings, trial.score, trial.is_balanced) for trial in self.trials])
         if self.settings != best.settings:
             raise ValueError(
                 "its settings are not those of its best trial. Tune again, and change a setting with --set"
