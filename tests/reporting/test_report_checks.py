@@ -17,8 +17,8 @@ from ffscil.protocol.history import Score, Session
 from ffscil.reporting.audit import build_audit
 from ffscil.reporting.render import formats
 from ffscil.reporting.report import build_report
-from ffscil.reporting.statistics.guard import frozen_average
 from ffscil.reporting.tables.published import published_rows
+from ffscil.runs.balance import frozen_average
 from ffscil.runs.results import records_like
 from ffscil.sweeps.experiment import Experiment, Request
 from ffscil.tasks import Task

@@ -4,6 +4,7 @@ import pytest
 
 import toy
 from ffscil.plan import plan_run
+from ffscil.runs.balance import is_balanced
 from ffscil.runs.results import read_records
 from ffscil.sweeps.search import best_trial, search
 from ffscil.sweeps.tune import tune
@@ -47,3 +48,25 @@ def test_data_with_few_base_classes_keeps_the_narrow_stream(lab, tmp_path):
 def test_a_control_is_not_tuned_by_itself(cli):
     code, _, error = cli("tune", "--method", "fed-ncm-lora", "--profile", "demo")
     assert code == 2 and "Tune that method" in error
+
+
+def test_a_trial_that_learns_no_new_task_loses_and_the_search_turns_away_from_it():
+    trials = search({"rate": [1.0, 2.0]}, lambda one: -one["rate"], 3, is_balanced=lambda one: one["rate"] > 1)
+    assert [trial.settings["rate"] for trial in trials] == [1.0, 2.0, 4.0]
+    assert best_trial(trials).settings == {"rate": 2.0}
+
+
+def test_a_run_is_balanced_only_if_it_both_learns_and_remembers(lab):
+    record = lab.trace("fed-ncm").record
+
+    def with_right_answers(is_right):
+        sessions = []
+        for task, session in zip(record.shape.tasks, record.sessions, strict=True):
+            correct = [total * is_right(task, label) for label, total in enumerate(session.total)]
+            score = session.protocols["strict"].model_copy(update={"correct": correct})
+            sessions.append(session.model_copy(update={"protocols": {"strict": score}}))
+        return record.model_copy(update={"sessions": sessions})
+
+    assert is_balanced(with_right_answers(lambda task, label: True))
+    assert not is_balanced(with_right_answers(lambda task, label: label < 4))
+    assert not is_balanced(with_right_answers(lambda task, label: label >= task.start))

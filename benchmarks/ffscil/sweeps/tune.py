@@ -12,6 +12,7 @@ from ffscil.plan import SAME_RESULTS, SHOT_RULE, RunPlan, describe, plan_run, wi
 from ffscil.protocol.metrics import STRICT, average
 from ffscil.protocol.sizes import split_sizes
 from ffscil.registry import MethodInfo, find_method, find_profile
+from ffscil.runs.balance import is_balanced
 from ffscil.runs.record import Record, read_record
 from ffscil.runs.reference import Weights
 from ffscil.runs.runner import LoadedData, Run, prepare
@@ -111,7 +112,10 @@ def _choice(plain: Run, fixed: Mapping[str, Any], trials: list[Trial]) -> Tuned:
         dataset=plan.dataset,
         data_fingerprint=plain.fingerprint,
         harness_settings=with_paths_hashed(changed | {SHOT_RULE: plan.flat[SHOT_RULE]}),
-        trials=[StoredTrial(settings={**fixed, **trial.settings}, score=trial.score) for trial in trials],
+        trials=[
+            StoredTrial(settings={**fixed, **trial.settings}, score=trial.score, is_balanced=trial.is_balanced)
+            for trial in trials
+        ],
     )
 
 
@@ -164,6 +168,8 @@ def tune(
 
     records: list[Record] = []
 
+    unbalanced: list[dict[str, Any]] = []
+
     def score(candidate: dict[str, Any]) -> float | None:
         settings = _trial_settings(plain) | with_dotted_keys(overrides) | ON_THE_STREAM | flatten({"method": candidate})
         run = prepare(plan_run(info, profile, dataset, settings), data, results / TUNING_DIR, loaded)
@@ -174,9 +180,11 @@ def tune(
             say(str(error))
             return None
         _require_comparable(records[0], records[-1], run.results)
+        if few_shot_start is not None and not is_balanced(records[-1]):
+            unbalanced.append(candidate)
         return average(records[-1].row(STRICT))
 
-    trials = search(grid, score, limit, is_valid)
+    trials = search(grid, score, limit, is_valid, lambda candidate: candidate not in unbalanced)
     if best_trial(trials).score is None:
         raise RunFailed(f"Every trial of {info.name} diverged. Lower the rates in its grid.")
     if out:

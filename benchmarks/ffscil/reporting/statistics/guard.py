@@ -11,13 +11,12 @@ from ffscil.plan import plan_run
 from ffscil.protocol import metrics
 from ffscil.registry import MethodInfo
 from ffscil.reporting.sources.entry import Entry, Naming
+from ffscil.runs.balance import AVERAGE_SHARE, NEW_SHARE, frozen_average, newest_task_accuracy
 from ffscil.runs.record import Record
 from ffscil.runs.reference import Weights
 
 # Trained prompts start up to a fifth under class means in the small profiles without being broken.
 START_SHARE = 0.75
-AVERAGE_SHARE = 0.9
-NEW_SHARE = 0.25
 LOW_START, LOW_AVERAGE, LOW_NEW = "low start", "low Avg", "low new"
 MEANINGS = {
     LOW_START: f"session 0 is under {START_SHARE} of what class means score on the same frozen backbone",
@@ -34,17 +33,6 @@ class Shortfall:
     mark: str
     value: float
     yardstick: float
-
-
-def frozen_average(record: Record, protocol: str) -> float:
-    """Compute the Avg of a model that keeps session 0's right answers, and is wrong on every novel image."""
-    right = sum(record.sessions[0].protocols[protocol].correct)
-    return metrics.average([100 * right / sum(session.total) for session in record.sessions])
-
-
-def newest_task_accuracy(record: Record, protocol: str) -> float:
-    """Average the accuracy on each later task in its own session."""
-    return fmean(row[-1] for row in record.task_matrix(protocol)[1:])
 
 
 def _is_intended(entry: Entry, shortfall: Shortfall) -> bool:
