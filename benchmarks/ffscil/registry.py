@@ -80,6 +80,8 @@ class MethodInfo:
     """By setting, what a table says of a run that departs from that default to make up for a small profile."""
     untuned_in: list[str] = field(default_factory=list)
     """Each "PROFILE" or "PROFILE/own" whose preset lacks the search that the other methods had."""
+    keeps_images: bool = False
+    """Whether it stores real training images between tasks. Its rows are then marked."""
     reveals_images: bool = False
     """Whether the server can read or rebuild a client's images from its uploads. A real site must then consent."""
     departures: list[str] = field(default_factory=list)

@@ -62,3 +62,9 @@ def test_a_reference_run_without_scores_does_not_stand_in_for_one_with_them(lab)
     plans = [lab.prepare("fed-ncm", **changes).plan for changes in ({}, SCORED)]
     reference = as_reference(lab.trace("fed-ncm").record)
     assert Coverage(plans, [], [reference], str(lab.data), True).stand_ins() == [reference, None]
+
+
+def test_real_sites_refuse_to_score_every_round(cli, tmp_path):
+    words = ["--method", "fed-ncm", "--profile", "demo", "--sites", "north", "--results", tmp_path]
+    code, _, error = cli("serve", *words, "--set", "evaluation.every_round=true")
+    assert code == 2 and "only after each task" in error

@@ -10,7 +10,7 @@ import toy
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.plan import SHOT_RULE, plan_run
 from ffscil.registry import built_in_methods, find_method
-from ffscil.reporting.shots import describe_shots
+from ffscil.reporting.notes.shots import describe_shots
 from ffscil.runs.record import read_record
 from ffscil.sweeps.experiment import Request, load_experiment
 from ffscil.sweeps.tune import tune

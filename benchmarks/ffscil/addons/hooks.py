@@ -9,7 +9,7 @@ from ffscil.errors import UserError
 from ffscil.method import Method, Phase, Update, Upload
 from ffscil.tensors import Tensors
 
-DECLARING = "docs/adding-a-method.md shows how a method declares its uploads with describe_upload"
+DECLARING = "docs/method-interface.md shows how a method declares its uploads with describe_upload"
 
 
 @dataclass(frozen=True)

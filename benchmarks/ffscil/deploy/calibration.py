@@ -1,6 +1,6 @@
 """A model's calibration as it is stored, and its rules for confidences and for the answer `unknown`.
 
-docs/calibration.md explains the rules. This module needs no torch.
+docs/using-a-model.md explains the rules. This module needs no torch.
 """
 
 from collections.abc import Mapping

@@ -58,7 +58,7 @@ def _all_settings(record: Record) -> dict[str, object]:
 def _departures(record: Record) -> dict[str, object]:
     """List how a run departs from today's presets, so that one from before a retuning has a name of its own."""
     # `follow` stands for all the settings that it switches on.
-    follow = {"follow": "release"} if record.settings.get("follow") == "release" else {}
+    follow = {"follow": "release"} if record.full_settings["follow"] == "release" else {}
     shots = {key: record.settings[key] for key in ("shots", SHOT_RULE)}  # captions give them, and they choose a preset
     return differences(plan_run(_method(record), record.profile, record.dataset, follow | shots), record) | follow
 

@@ -39,10 +39,6 @@ def dataset_citations(dataset: str) -> list[str]:
     return [key] if key else []
 
 
-def keeps_images(method: MethodInfo) -> bool:
-    return method.name in _facts("literature")["keeps_images"]
-
-
 def backbone_name(description: str) -> Name:
     """Give a record's description of its backbone the name that papers use, as in "DINOv2-S at 112 px"."""
     checkpoint, _, rest = description.partition(" ")

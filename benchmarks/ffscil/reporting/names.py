@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ffscil.registry import find_dataset
-from ffscil.reporting.literature import backbone_name, keeps_images, method_citations
+from ffscil.reporting.literature import backbone_name, method_citations
 from ffscil.reporting.notes.rows import add_ons_of, departures
 from ffscil.reporting.render import table
 from ffscil.reporting.render.latex_text import escape
@@ -30,7 +30,7 @@ def _marks(entry: Entry, among: Sequence[Entry]) -> list[str]:
     applies = {
         table.ADD_ON: add_ons_of(entry),
         table.DEPARTS: departures(entry),
-        table.KEEPS_IMAGES: keeps_images(entry.method),
+        table.KEEPS_IMAGES: entry.method.keeps_images,
         table.UNHELD_CLASSES: any(one.never_held for one in entry.records.values()),
         table.UNTUNED: entry.lacks_search,
         table.OTHER_WEIGHTS: len(weights) > 1 and weights.most_common(1)[0][0] != record.weights_hash,

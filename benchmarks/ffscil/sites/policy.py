@@ -48,6 +48,8 @@ def refusing(reason: str) -> Iterator[None]:
 def plan_for_sites(plan: RunPlan) -> Plan:
     """Describe the server's run for the sites. A path of its own becomes the name and hash of the weights there."""
     _refuse_a_ceiling(plan.method)
+    if plan.settings.evaluation.every_round:
+        raise UserError("Real sites are tested only after each task. Leave evaluation.every_round out.")
     return Plan(
         protocol=PROTOCOL,
         method=plan.method.name,

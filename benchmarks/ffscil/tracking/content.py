@@ -82,7 +82,7 @@ def curve_id(record: Record) -> str:
         if key not in defaults or value != defaults[key]
     }
     settings = json.loads(json.dumps(changed), parse_int=float)  # 1 and 1.0 are one value
-    inputs = [record.dataset, record.data_fingerprint, record.provenance.get("weights_hash")]
+    inputs = [record.dataset, record.data_fingerprint, record.weights_hash]
     if record.plugin_source:  # a report never averages two edits of a plug-in
         inputs.append(record.plugin_source)
     return hash_json([record.method, record.method_version, record.profile, inputs, settings])

@@ -10,9 +10,9 @@ from ffscil.reporting.names import variant_headings
 from ffscil.reporting.notes.hardware import arithmetic_note, origin_notes
 from ffscil.reporting.notes.rows import add_on_notes, data_notes, departures, tuning_notes
 from ffscil.reporting.notes.seeds import seed_notes, seed_words
+from ffscil.reporting.notes.shots import describe_images, describe_shots
 from ffscil.reporting.render.paper import Paragraph, Section
 from ffscil.reporting.render.table import Name
-from ffscil.reporting.shots import describe_images, describe_shots
 from ffscil.reporting.sources.entry import Entry, Naming, method_settings, records_in, test_images
 from ffscil.runs.record import Record
 from ffscil.sweeps.experiment import Request

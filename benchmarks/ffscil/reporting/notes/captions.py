@@ -6,7 +6,7 @@ from ffscil.io.console import counted
 from ffscil.io.paths import with_paths_hashed
 from ffscil.plan import describe, with_dotted_keys
 from ffscil.reporting.literature import backbone_name
-from ffscil.reporting.shots import describe_shots, describe_shots_briefly
+from ffscil.reporting.notes.shots import describe_shots, describe_shots_briefly
 from ffscil.reporting.sources.entry import Entry, records_in
 from ffscil.runs.record import Record
 from ffscil.sweeps.experiment import Request

@@ -38,7 +38,7 @@ def timing_notes(entries: Sequence[Entry]) -> list[str]:
 
 def arithmetic(record: Record) -> str:
     device, precision = record.provenance["device"], record.provenance["precision"]
-    if record.settings.get("tf32") and device not in ("cpu", "mps"):
+    if record.full_settings["tf32"] and device not in ("cpu", "mps"):
         precision += " with TF32"
     return f"{device} in {precision}"
 

@@ -10,8 +10,8 @@ from ffscil.reporting.names import row_name
 from ffscil.reporting.notes.hardware import timing_notes
 from ffscil.reporting.notes.rows import commonest_class, is_imbalanced
 from ffscil.reporting.notes.seeds import seed_counts
+from ffscil.reporting.notes.shots import describe_images
 from ffscil.reporting.render.table import Block, Column, Number, Row, Table
-from ffscil.reporting.shots import describe_images
 from ffscil.reporting.sources.entry import Entry, records_in, test_images, total_bytes
 from ffscil.reporting.statistics.guard import Guard
 from ffscil.reporting.statistics.ranking import BEHIND, CLOSE, Candidate, final_accuracy, mean_bytes
