@@ -8,6 +8,23 @@ import toy
 from ffscil import registry
 from reports import fake  # noqa: F401 (a fixture)
 
+# `make test-quick` leaves out these files, which make many whole runs or start other programs.
+SLOW = """
+addons/test_add_ons backbones/test_speed contract/test_check contract/test_contract core/test_settings_files
+core/test_simulated_device deploy/test_packed_models deploy/test_predicting deploy/test_whole_images
+federation/test_large_private_state methods/test_every_method project/test_install protocol/test_many_shot
+reporting/test_figures reporting/test_paper runs/test_flops runs/test_runs sites/test_sites sites/test_sites_flower
+studies/test_onboarding studies/test_onboarding_drift studies/test_one_round sweeps/test_estimates sweeps/test_ray
+tools/test_machines tracking/test_wandb
+""".split()  # noqa: SIM905
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if f"{item.path.parent.name}/{item.path.stem}" in SLOW:
+            item.add_marker(pytest.mark.slow)
+
 
 def pytest_configure():
     gc.set_threshold(50_000)  # imports and torch's exporter make many objects, and nearly no garbage

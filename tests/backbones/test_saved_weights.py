@@ -257,7 +257,7 @@ def test_a_masked_language_model_gives_its_tokens_and_no_random_pooler(tmp_path)
     transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=6, **sizes)).save_pretrained(tmp_path)
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n")
     assert embed_texts(str(tmp_path), ["a"], "method.text_encoder")[0].norm() == pytest.approx(1)
-    with pytest.raises(UserError, match="no pooled output"):
+    with pytest.raises(UserError, match="no trained pooler"):
         pooled_outputs(str(tmp_path), ["a"])
 
 

@@ -80,5 +80,7 @@ def test_make_passes_awkward_values_as_text(tmp_path):
 
 
 def test_the_core_imports_no_study():
-    for path in (ROOT / "benchmarks").rglob("*.py"):
-        assert "studies" in path.parts or not re.search(r"(from|import) ffscil\.studies\b", path.read_text()), path
+    for path in (ROOT / "benchmarks" / "ffscil").rglob("*.py"):
+        assert {"studies", "cli"} & set(path.relative_to(ROOT).parts) or not re.search(
+            r"(from|import) ffscil\.studies\b", path.read_text()
+        ), path

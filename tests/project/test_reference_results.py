@@ -5,10 +5,13 @@ import csv
 import pytest
 
 from ffscil import registry
+from ffscil.protocol.metrics import average
 from ffscil.reporting.render.document import Document
 from ffscil.reporting.sources.collect import collect
+from ffscil.runs.balance import is_balanced
 from ffscil.runs.results import read_records
 from ffscil.sweeps.experiment import Request, load_experiment
+from ffscil.sweeps.search import FEW_SHOT_TRIALS, Trial, best_trial
 from ffscil.tracking.content import curve_id
 from paths import ROOT
 
@@ -39,11 +42,44 @@ def test_the_committed_rows_need_no_data_and_no_results(cli, tmp_path, monkeypat
     assert joined == {f"{name} [ref]": committed[name] for name in ("UOPP", "TEEN", "Fed-NCM")}
 
 
-def test_a_method_has_8_stored_trials_or_says_that_it_is_untuned():
-    stored = REFERENCE / "tuning"
+@pytest.fixture(scope="module")
+def trials():
+    return [
+        trial
+        for trial in read_records(REFERENCE / "tuning")
+        if (trial.dataset, trial.profile) == ("cifar100", "laptop")
+    ]
+
+
+def trials_of(method, trials, rule):
+    return [one for one in trials if one.method == method.name and one.settings["federation.few_shot_images"] == rule]
+
+
+def test_a_method_has_8_stored_trials_or_says_that_it_is_untuned(trials):
     methods = [entry.info for entry in registry.built_in_methods().values()]
-    lacking = {m.name for m in methods if m.grid and len(list(stored.glob(f"{m.name}_cifar100_laptop_*"))) < 8}
+    lacking = {method.name for method in methods if method.grid and len(trials_of(method, trials, "shared")) < 8}
     assert lacking == {method.name for method in methods if "laptop" in method.untuned_in}
+
+
+@pytest.mark.parametrize("name", registry.built_in_methods())
+def test_a_preset_for_own_shots_is_the_best_of_its_stored_trials(name, trials):
+    method = registry.find_method(name).info
+    keys = [key for key in method.grid if key in method.few_shot_settings]
+    if "laptop/own" not in method.presets:
+        assert ("laptop/own" in method.untuned_in) == bool(keys)
+        return
+    tried = [
+        Trial({key: one.settings[f"method.{key}"] for key in keys}, average(one.row("strict")), is_balanced(one))
+        for one in sorted(trials_of(method, trials, "own"), key=lambda one: one.finished)
+        if not one.variant.keys() & {f"method.{key}" for key in method.defaults.keys() - keys}
+    ]
+    assert len(tried) >= FEW_SHOT_TRIALS and best_trial(tried).settings == method.presets["laptop/own"]
+
+
+def test_the_default_table_finds_reference_rows(records):
+    request = Request("table1", load_experiment("table1"), "laptop")
+    filled = {entry.plan.method.name for entry in collect(request, records, {})[0] if 0 in entry.records}
+    assert {"uopp", "fed-dualp", "fed-ncm", "fed-calib", "fed-calib-lora"} <= filled
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def _described(kind: str) -> dict[str, list[str]]:
 
 def setting_descriptions(model: type[BaseModel], prefix: str = "") -> dict[str, str]:
     """Give the description of each setting under its dotted key. It is the docstring below the setting's field."""
-    described = {}
+    described: dict[str, str] = {}
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             described |= setting_descriptions(field.annotation, f"{prefix}{name}.")
