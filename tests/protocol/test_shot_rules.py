@@ -10,7 +10,7 @@ import toy
 from ffscil.federation.checkpoint import Checkpoint
 from ffscil.plan import SHOT_RULE, plan_run
 from ffscil.registry import built_in_methods, find_method
-from ffscil.reporting.notes.shots import describe_shots
+from ffscil.reporting.notes.shots import describe_shots, describe_shots_briefly
 from ffscil.runs.record import read_record
 from ffscil.sweeps.experiment import Request, load_experiment
 from ffscil.sweeps.tune import tune
@@ -124,6 +124,7 @@ def test_captions_say_whose_shots_they_are_and_how_many_images_a_class_had(lab):
     shared, own = (lab.trace("fed-ncm", shots=2, **everyone, **rule).record for rule in ({}, OWN))
     assert describe_shots([shared]) == "2-shot (shared by all clients: 2 distinct images per novel class)"
     assert describe_shots([own]) == "2-shot (each client's own: 8 distinct images per novel class)"
+    assert describe_shots_briefly([own]) == "2-shot (each client's own: about 8 images a class)"
 
 
 @pytest.mark.parametrize(("rule", "is_shown"), [("own", True), ("shared", False)])

@@ -105,7 +105,8 @@ def test_table_1_is_one_wide_float_in_a_readers_words(table_1):
     text = body(file_of(table_1(), "t_strict.tex"))
     assert text.count(r"\begin{table*}") == text.count(r"\label{") == text.count(r"\label{tab:t-strict}") == 1
     assert re.search(r"\\caption\{(.*)\}", text)[1] == (
-        "Accuracy. CIFAR-100 at reduced scale, 5-shot (each client's own); ResNet-18 and DINOv2-S; strict protocol; "
+        "Accuracy. CIFAR-100 at reduced scale, 5-shot (each client's own: about 0 images a class); "
+        "ResNet-18 and DINOv2-S; strict protocol; "
         "mean of 2 seeds."
     )
     assert re.search(

@@ -11,9 +11,14 @@ from ffscil.tasks import Task
 WHOSE = {"shared": "shared by all clients", OWN: "each client's own"}
 
 
-def _images_of_a_class(records: Sequence[Record]) -> str:
+def _novel_counts(records: Sequence[Record]) -> list[int]:
+    """Count the distinct images of each novel class that some client held. A note names the other classes."""
     counts = [count for record in records for task in record.shape.tasks[1:] for count in record.distinct_images(task)]
-    counts = [count for count in counts if count] or [0]  # a note names the classes that nobody held
+    return [count for count in counts if count] or [0]
+
+
+def _images_of_a_class(records: Sequence[Record]) -> str:
+    counts = _novel_counts(records)
     if min(counts) == max(counts):
         return f"{counts[0]} distinct {'image' if counts[0] == 1 else 'images'} per novel class"
     return f"{min(counts)} to {max(counts)} distinct images per novel class, {fmean(counts):.0f} on average"
@@ -39,11 +44,20 @@ def describe_shots(records: Sequence[Record]) -> str:
 
 
 def describe_shots_briefly(records: Sequence[Record]) -> str:
-    """Describe the shots for a paper's caption, as in "5-shot and 1-shot (each client's own)"."""
-    by_owner: dict[str, list[str]] = {}
-    for shots, whose in _by_kind(records):
-        by_owner.setdefault("" if shots == "all" else f" ({whose})", []).append(shots_in_words(shots))
-    return " or ".join(" and ".join(dict.fromkeys(kinds)) + whose for whose, kinds in by_owner.items())
+    """Describe the shots for a paper's caption, as in "5-shot and 1-shot (shared by all clients)".
+
+    Own shots give a class more images than their number says, so the caption adds how many it had on average.
+    """
+    by_owner: dict[str, dict[str, list[Record]]] = {}
+    for (shots, whose), alike in _by_kind(records).items():
+        by_owner.setdefault("" if shots == "all" else whose, {}).setdefault(shots_in_words(shots), []).extend(alike)
+    parts = []
+    for whose, kinds in by_owner.items():
+        if whose == WHOSE[OWN]:
+            means = " and ".join(f"{fmean(_novel_counts(alike)):.0f}" for alike in kinds.values())
+            whose = f"{whose}: about {means} images a class"
+        parts.append(" and ".join(kinds) + (f" ({whose})" if whose else ""))
+    return " or ".join(parts)
 
 
 def describe_images(record: Record) -> str:
