@@ -85,7 +85,7 @@ def _classes(model: Model) -> str:
 
 def _unseen_images(model: Model) -> str:
     """Say which of the data's images the run did not train on, and how to train on them."""
-    if model.description.settings.get(ALL_IMAGES):
+    if model.description.full_settings[ALL_IMAGES]:
         return "The run trained on every training image of every class. It kept back only test images."
     command = _all_images_command(model.description).replace("\n", "\n    ")
     return (

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from ffscil.errors import UserError
 from ffscil.images.decoding import PixelRange
 from ffscil.registry import MethodEntry, find_method, method_names
+from ffscil.runs.migrations import with_later_settings
 from ffscil.tasks import Shape
 
 
@@ -53,6 +54,11 @@ class Description(Part):
     lessons: list[Lesson] = []
     # A plug-in's scores for made-up pictures, which show whether an edit of its code has changed its answers.
     probe_scores: list[list[float]] = []
+
+    @property
+    def full_settings(self) -> dict[str, Any]:
+        """Give the run's settings together with those that came after it, at their defaults."""
+        return with_later_settings(self.settings)
 
     @model_validator(mode="after")
     def _classes_agree(self) -> Self:

@@ -32,7 +32,7 @@ from ffscil.io.console import say
 from ffscil.method import Method, image_tensor
 from ffscil.protocol.evaluation import usable_scores
 from ffscil.registry import built_in_methods, find_method, showing_plugin_errors
-from ffscil.runs.migrations import with_later_settings, without_retired_settings
+from ffscil.runs.migrations import without_retired_settings
 from ffscil.settings import nest, validated
 from ffscil.tasks import Shape, Task
 from ffscil.tensors import Tensors
@@ -165,7 +165,7 @@ class Model:
     @cached_property
     def fit(self) -> str:
         """Say how the model's images become square, as the setting data.fit of its run does."""
-        return with_later_settings(self.description.settings)["data.fit"]
+        return self.description.full_settings["data.fit"]
 
     @cached_property
     def backbone(self) -> Any:
