@@ -246,7 +246,7 @@ def test_every_built_in_method_data_set_and_backbone_has_an_entry():
 
 def test_the_methods_that_keep_raw_images_are_marked():
     for entry in registry.built_in_methods().values():
-        assert literature.keeps_images(entry.info) == bool(re.search("raw images|training image", entry.info.keeps))
+        assert entry.info.keeps_images == bool(re.search("raw images|training image", entry.info.keeps))
 
 
 @pytest.mark.parametrize("bibtex", ["Me, 2027", "@article{me, title = {open}", "@article{a\\input b, title = {x}}"])

@@ -14,6 +14,7 @@ import pytest
 from ffscil import UserError, registry
 from ffscil.cli.arguments import experiment_request, run_plan
 from ffscil.cli.main import build_parser, main
+from ffscil.plan import plan_run
 from ffscil.reporting import report
 from ffscil.reporting.figures.tradeoffs import metric_against_setting
 from ffscil.reporting.notes.rows import tuning_notes
@@ -74,7 +75,8 @@ def test_each_variant_may_sweep_its_own_setting(tmp_path):
     """
     request = asked(tmp_path, text)
     runs = [(plan.settings.shots, plan.method_settings["shift"]) for plan in request.plans()]
-    assert runs == [(3, 0.1), (3, 0.2), (1, 0.35), (5, 0.35)]
+    preset = plan_run("teen", "laptop").method_settings["shift"]
+    assert runs == [(3, 0.1), (3, 0.2), (1, preset), (5, preset)]
     assert [variant.label for variant in request.variants()][2:] == ["B, shots=1", "B, shots=5"]
     assert [output.variants for output in request.experiment.outputs] == [
         ["a, shots=3, method.shift=0.1", "a, shots=3, method.shift=0.2"],

@@ -49,6 +49,8 @@ def _read_bytes(path: Path, most: int) -> bytes:
         with path.open("rb") as file:
             # A pipe has no size, so the reading is bounded too.
             raw = file.read((size or most) + 1) if size <= most else b""
+    except ValueError as error:  # a NUL character in the name
+        raise UserError(f"{str(path)!r} cannot be the name of a file. Correct it.") from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Give the path of a file that you may read.") from error
     if max(size, len(raw)) > most:
