@@ -10,12 +10,17 @@ from reports import fake  # noqa: F401 (a fixture)
 
 # `make test-quick` leaves out these files, which make many whole runs or start other programs.
 SLOW = """
-addons/test_add_ons backbones/test_speed contract/test_check contract/test_contract core/test_settings_files
-core/test_simulated_device deploy/test_packed_models deploy/test_predicting deploy/test_whole_images
-federation/test_large_private_state methods/test_every_method project/test_install protocol/test_many_shot
-reporting/test_figures reporting/test_paper runs/test_flops runs/test_runs sites/test_sites sites/test_sites_flower
-studies/test_onboarding studies/test_onboarding_drift studies/test_one_round sweeps/test_estimates sweeps/test_ray
-tools/test_machines tracking/test_wandb
+addons/test_add_ons backbones/test_saved_weights backbones/test_speed contract/test_check contract/test_contract
+core/test_plugin_source core/test_settings_files core/test_simulated_device deploy/test_all_images
+deploy/test_calibration deploy/test_learning deploy/test_packed_models deploy/test_predicting deploy/test_whole_images
+federation/test_large_private_state federation/test_round_scores loaders/test_data methods/test_every_method
+methods/test_fed_calib_lora methods/test_head_start methods/test_lga project/test_install project/test_packaging
+project/test_reference_results protocol/test_many_shot protocol/test_shot_rules reporting/test_figures
+reporting/test_for_reviewers reporting/test_ours reporting/test_paper reporting/test_reference
+reporting/test_report_checks reporting/test_reports reporting/test_table_sources runs/test_flops runs/test_runs
+runs/test_sharing sites/test_sites sites/test_sites_flower studies/test_fedtpg studies/test_onboarding
+studies/test_onboarding_drift studies/test_one_round studies/test_study_harness sweeps/test_estimates sweeps/test_ray
+tests/test_released tests/test_released_9113dcd tools/test_machines tracking/test_wandb
 """.split()  # noqa: SIM905
 
 
