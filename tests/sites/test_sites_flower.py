@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import Future
 from contextlib import contextmanager
 
 import httpx
@@ -32,6 +31,7 @@ from ffscil.sites.messages import Message
 from ffscil.sites.names import Address, parse_address
 from ffscil.sites.transport import Requester
 from paths import ROOT
+from released.commands import in_thread
 from site_lab import HELD, Relay, SiteLab
 
 ANY_PORT = Address("127.0.0.1", 0)
@@ -67,19 +67,6 @@ def link_of(name, key_dir, address, most_bytes=100 * MEGABYTE):
 
 def joined(line):
     return node.connected(line.address, line.key, line.tls, line.most_bytes)
-
-
-def in_thread(function, *arguments):
-    future = Future()
-
-    def work():
-        try:
-            future.set_result(function(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return future
 
 
 class Scripted:
