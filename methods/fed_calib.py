@@ -19,7 +19,7 @@ from ffscil.tensors import group_of, grouped
 
 from .shared.growth import ClassStatistics, reported, revisit
 from .shared.prototypes import LOGIT_SCALE, means_message, pooled_means
-from .shared.reporters import OFFER, assigned, gram_triangle, no_reporters, offer, pick_reporters, upper
+from .shared.reporters import OFFER, assigned, gram_triangle, mirrored, no_reporters, offer, pick_reporters, upper
 
 ZOOM_MARGIN = 16  # the second view loses a sixteenth on each side
 TINY = 1e-12
@@ -109,14 +109,22 @@ class FedCalib(ClassStatistics):
         """Compute the features that statistics and scores use. `known` is the state, or a client's download."""
         return self.features(images)
 
+    def reported_features(self, message: Tensors, images: Tensor) -> Tensor:
+        """Compute the features whose statistics a client sends."""
+        return self.embed(message, images)
+
+    def fits_space(self, task: Task) -> bool:
+        """Tell whether the task's images enter the whitening and the prior."""
+        return task.is_base
+
     def phases(self, task: Task) -> list[Phase]:
         names = ["statistics"]
-        if task.is_base and task.shared_images:
+        if self.fits_space(task) and task.shared_images:
             names.insert(0, OFFER)
         return [Phase(task, task.rounds - 1, name, "participants") for name in names]
 
     def broadcast(self, state: Tensors, phase: Phase) -> Tensors:
-        assigns = phase.task.is_base and phase.task.shared_images and phase.name != OFFER
+        assigns = self.fits_space(phase.task) and phase.task.shared_images and phase.name != OFFER
         return {"reporter": state["reporter"]} if assigns else {}
 
     def client_update(self, message: Tensors, private: Tensors, data: LocalData, phase: Phase) -> Update:
@@ -125,14 +133,14 @@ class FedCalib(ClassStatistics):
         data = assigned(data, message["reporter"]) if "reporter" in message else data.distinct()
         if not len(data):
             return Update({})
-        features = data.map(lambda images: self.embed(message, images))
-        gram = {"gram": gram_triangle(features)} if phase.task.is_base else {}
+        features = data.map(lambda images: self.reported_features(message, images))
+        gram = {"gram": gram_triangle(features)} if self.fits_space(phase.task) else {}
         return Update(means_message(features, data.labels) | gram)
 
     def describe_upload(self, phase: Phase) -> Upload:
         if phase.name == OFFER:
             return Upload(offer=True)
-        return Upload(features=self.embed, gram=phase.task.is_base)
+        return Upload(features=self.reported_features, gram=self.fits_space(phase.task))
 
     def aggregate(self, state: Tensors, messages: list[Tensors], phase: Phase) -> Tensors:
         if phase.name == OFFER:
@@ -146,11 +154,9 @@ class FedCalib(ClassStatistics):
 
     def end_task(self, state: Tensors, task: Task) -> Tensors:
         means, counts = (state[name][: task.stop].cpu().double() for name in ("means", "counts"))
-        if task.is_base:
+        if self.fits_space(task):
             gram, held = state["moments/gram"], counts > 0
-            state = state | grouped(
-                "space", feature_space(gram + gram.triu(1).T, means[held], counts[held], self.settings)
-            )
+            state = state | grouped("space", feature_space(mirrored(gram), means[held], counts[held], self.settings))
         space = group_of(state, "space")
         whitened = (means - space["centre"]) @ space["whitening"]
         head = corrected(*posterior(whitened, counts, space, self.settings.base_share), self.settings.shot_correction)
@@ -162,8 +168,9 @@ class FedCalib(ClassStatistics):
         )
 
     def without_images(self, state: Tensors, data: LocalData, counts: Tensor) -> Tensors:
-        """Take base images out of the whitening too, which fits them better than it fits new images."""
-        base = replace(self.shape.tasks[0], shared_images=False)
+        """Take images out of the whitening too, which fits its own better than it fits new ones."""
+        fitted = max(task.stop for task in self.shape.tasks if self.fits_space(task))
+        base = replace(self.shape.tasks[0], stop=fitted, shared_images=False)
         of_base = data.labels < base.stop
         if of_base.any():
             state = reported(self, state, data.subset(of_base), base, withdrawn=True)

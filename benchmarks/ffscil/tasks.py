@@ -15,6 +15,8 @@ class Task:
     rounds: int
     shared_images: bool = True
     """Whether all holders of a class have the same images of it. Their counts must then not be added."""
+    is_lesson: bool = False
+    """Whether a finished model is taught this task, as by `ffscil learn`. The run did not foresee it."""
 
     @property
     def is_base(self) -> bool:

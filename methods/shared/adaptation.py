@@ -1,4 +1,4 @@
-"""One LoRA on every block, trained by FedAvg in the base task and frozen from then on (Eq. 6 of docs/fed-calib.md)."""
+"""One LoRA on every block, trained by FedAvg against fixed class means (Eq. 6 of docs/fed-calib.md)."""
 
 import math
 from collections.abc import Callable
@@ -107,12 +107,23 @@ class Adaptation:
     def rate(self, task: Task, round_index: int) -> float:
         return self.settings.base_rate * (cosine(round_index / task.rounds) if self.rounds.anneal_rate else 1)
 
+    def epochs(self) -> int:
+        return self.settings.base_epochs
+
+    def anchor_features(self, message: Tensors, images: Tensor) -> Tensor:
+        """Compute the features whose class means are the anchors."""
+        return functional.normalize(self.backbone.features(images))
+
+    def trained_features(self, learned: Tensors, view: Tensor) -> Tensor:
+        """Compute the features that the loss holds against the anchors."""
+        return self.backbone(view, lora_slots(learned))
+
     def client_update(
         self, message: Tensors, private: Tensors, data: LocalData, task: Task, round_index: int = 0
     ) -> Update:
         settings, sample = self.settings, data.sample()
         fresh, private = unreported(data, private, message["anchors/counts"], task)
-        report = self._frozen_means(fresh)
+        report = self._anchor_report(message, fresh)
         anchors, counts = pooled_means(message["anchors/means"], message["anchors/counts"], [report], task)
 
         learned = trainable(group_of(message, "lora"))
@@ -120,20 +131,20 @@ class Adaptation:
 
         def losses(batch: tuple[Tensor, Tensor]) -> Losses:
             images, labels = batch
-            features = self.backbone(vit_view(images, self.shape, self.backbone.size), lora_slots(learned))
+            features = self.trained_features(learned, vit_view(images, self.shape, self.backbone.size))
             return {"cross_entropy": anchor_loss(features, labels, anchors, counts, settings.anchor_scale)}
 
-        batches = (batch for _ in range(settings.base_epochs) for batch in sample.batches(settings.batch_size))
+        batches = (batch for _ in range(self.epochs()) for batch in sample.batches(settings.batch_size))
         logged = descend(optimiser, batches, losses)
         upload = learned | grouped("anchors", report) | {"samples": torch.tensor(float(len(sample)))}
         return Update(upload, private, logged, optimised_values(optimiser))
 
-    def _frozen_means(self, data: LocalData) -> Tensors:
+    def _anchor_report(self, message: Tensors, data: LocalData) -> Tensors:
         if not len(data):
             return {}
         if self.rounds.anchor_images:
             data = data.subset(first_of_each_class(data.labels, self.rounds.anchor_images))
-        return means_message(functional.normalize(data.map(self.backbone.features)), data.labels)
+        return means_message(data.map(lambda images: self.anchor_features(message, images)), data.labels)
 
     def aggregate(self, state: Tensors, messages: list[Tensors], task: Task) -> Tensors:
         reports = [group_of(message, "anchors") for message in messages]

@@ -24,7 +24,7 @@ def with_room(state: Tensors, task: Task, *names: str) -> Tensors:
 
 def revisit(shape: Shape) -> Task:
     """Make a task after the last one, which brings no class of its own and may bring images of any."""
-    return Task(len(shape.tasks), 0, shape.class_count, rounds=1, shared_images=False)
+    return Task(len(shape.tasks), 0, shape.class_count, rounds=1, shared_images=False, is_lesson=True)
 
 
 def reported(method: Method, state: Tensors, data: LocalData, task: Task, withdrawn: bool = False) -> Tensors:

@@ -41,6 +41,11 @@ def upper(size: int) -> Tensor:
     return torch.ones(size, size, dtype=torch.bool, device="cpu").triu()
 
 
+def mirrored(upper_part: Tensor) -> Tensor:
+    """Complete a matrix of which only the upper triangle is filled."""
+    return upper_part + upper_part.triu(1).T
+
+
 def gram_triangle(features: Tensor) -> Tensor:
     """Sum the features' outer products in fp64, and return the upper triangle in fp32."""
     exact = features.cpu().double()

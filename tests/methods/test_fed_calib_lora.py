@@ -5,10 +5,14 @@ import pytest
 import torch
 from torch.nn import functional
 
+import ffscil
 import toy
 from ffscil import registry
-from ffscil.methods.shared.adaptation import AdaptationSettings, anchor_loss, first_of_each_class
-from ffscil.methods.shared.prototypes import cosines
+from ffscil.deploy.learning import learn
+from ffscil.methods.shared.adaptation import AdaptationSettings, anchor_loss, first_of_each_class, lora_of
+from ffscil.methods.shared.drift import carried, drift_map
+from ffscil.methods.shared.prototypes import cosines, means_message
+from ffscil.methods.shared.reporters import gram_triangle
 from ffscil.plan import plan_run
 from ffscil.tensors import group_of
 
@@ -131,3 +135,62 @@ def test_another_training_shares_no_adaptation(lab, tmp_path, change):
 def test_the_control_has_the_methods_settings(profile):
     ours, control = (plan_run(name, profile).method_settings for name in (NAME, "fed-ncm-lora"))
     assert control.items() <= ours.items() and not ours["second_view"]
+
+
+ADAPT = {"later_tasks": "adapt", "few_shot_rate": 0.01, "anchor_scale": 16.0, "shots": "all"}
+
+
+def test_the_drift_map_by_hand():
+    # One image moves from (1, 0) to (0, 1), and the ridge weighs as much. No image shows the second axis, so it stays.
+    x, y = torch.tensor([[1.0, 0]]), torch.tensor([[0, 1.0]])
+    assert drift_map(x.T @ x, x.T @ y, 1.0).tolist() == [[0.5, 0.5], [0, 1]]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_linear_drift_is_carried_exactly(seed):
+    random = torch.Generator().manual_seed(seed)
+    old, current, drift = (torch.randn(rows, 4, generator=random) for rows in (6, 20, 4))
+    state = {"means": torch.stack([old.mean(0), torch.zeros(4)]), "moments/gram": (old.T @ old).double().triu()}
+    pairs = torch.cat([current, current @ drift], 1).split([7, 13])
+    reports = [means_message(one, torch.ones(len(one))) | {"gram": gram_triangle(one)} for one in pairs]
+    state, cut = carried(state, [*reports, {}], 1e-9)
+    every = torch.cat([old, current]) @ drift
+    torch.testing.assert_close(state["moments/gram"].float(), (every.T @ every).triu(), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(state["means"], torch.stack([every[:6].mean(0), torch.zeros(4)]))
+    torch.testing.assert_close(cut[1]["means"][0], every[13:].mean(0))
+
+
+@pytest.mark.parametrize("deal", ["shared", "dirichlet"])
+def test_refitting_counts_each_image_of_every_task_once(lab, deal):
+    everyone = {"federation.class_share": 1.0, "federation.clients_per_round": 4, "federation.few_shot_images": deal}
+    trace = lab.trace(NAME, later_tasks="refit", shots="all", **everyone)
+    state = trace.ended[-1]
+    features = trace.method.embed(state, trace.data(range(8)).images()).double()
+    torch.testing.assert_close(state["moments/gram"], (features.T @ features).triu(), atol=1e-4, rtol=0)
+    assert len(state["space/spread"]) == 8 and not toy.changed(lora_of(trace.ended[0]), lora_of(state))
+
+
+@pytest.mark.parametrize("join", [False, True])
+@pytest.mark.parametrize("deal", ["shared", "dirichlet"])
+def test_old_means_follow_a_lora_that_goes_on_learning(lab, deal, join):
+    trace = lab.trace(NAME, join_frozen=join, drift_ridge=0.01, **ADAPT | {"federation.few_shot_images": deal})
+    first, last = trace.ended[0], trace.ended[-1]
+    true = torch.stack([trace.method.embed(last, trace.data([label]).images()).mean(0) for label in range(4)])
+    assert (last["means"][:4] - true).norm() < (first["means"][:4] - true).norm()
+    assert last.keys() == first.keys()
+    torch.testing.assert_close(trace.ended[1]["anchors/means"][:4], first["means"][:4])
+
+
+def test_without_a_later_step_adapting_is_refitting(lab):
+    idle, refit = (lab.trace(NAME, **ADAPT | one) for one in ({"few_shot_rate": 1e-20}, {"later_tasks": "refit"}))
+    scores = [one.method.predict(one.ended[-1], idle.test_images(), idle.tasks[-1]) for one in (idle, refit)]
+    torch.testing.assert_close(*scores, atol=1e-2, rtol=0)
+
+
+def test_a_lesson_changes_neither_the_features_nor_the_old_classes(lab):
+    trace = lab.trace(NAME, **ADAPT)
+    model = ffscil.load_model(trace.directory)
+    pixels = trace.test_images()[:3].permute(0, 2, 3, 1).numpy()
+    taught, _ = learn(model, {"new": pixels})
+    assert toy.changed(model.state, taught.state) == {"means", "counts", "head"}
+    torch.testing.assert_close(taught.state["head"][:8], model.state["head"])

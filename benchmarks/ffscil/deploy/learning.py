@@ -141,7 +141,7 @@ def _grown_shape(model: Model, new_names: list[str]) -> Shape:
         return shape
     names = [f"{name} (never learned)" if name in new_names else name for name in shape.class_names]
     rounds = model.description.settings["federation.rounds"]
-    task = Task(len(shape.tasks), len(names), len(names) + len(new_names), rounds, shared_images=False)
+    task = Task(len(shape.tasks), len(names), len(names) + len(new_names), rounds, shared_images=False, is_lesson=True)
     return replace(shape, class_names=[*names, *new_names], tasks=[*shape.tasks, task])
 
 
