@@ -122,6 +122,8 @@ class DataSettings(Section):
     """The encoding of a zip archive's names, and of text files without a byte order mark. If empty, it is UTF-8."""
     order: Literal["canonical", "own"] = "canonical"
     """With "own", a copy of CIFAR-100 keeps its own order of images and its own fingerprint."""
+    digits_in_words: bool = False
+    """Whether the bundled digits have names such as "digit seven", which a method that uses names can read."""
 
 
 class FederationSettings(Section):

@@ -10,6 +10,7 @@ from .shared.index_lists import refuse_index_lists
 
 SIDE = 32  # enlarged from 8, so that crops and generators work as on CIFAR
 TEST_EVERY = 4
+WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
 def load(request: DataRequest) -> Dataset:
@@ -23,4 +24,5 @@ def load(request: DataRequest) -> Dataset:
     for digit in range(10):
         is_test[np.flatnonzero(digits.target == digit)[::TEST_EVERY]] = True
     train, test = (LabelledImages(ArrayImages(pixels[rows]), digits.target[rows]) for rows in (~is_test, is_test))
-    return Dataset([str(digit) for digit in range(10)], train, test, SIDE, mirror=False)
+    names = [f"digit {word}" if request.settings.digits_in_words else str(digit) for digit, word in enumerate(WORDS)]
+    return Dataset(names, train, test, SIDE, mirror=False)

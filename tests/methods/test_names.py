@@ -11,10 +11,12 @@ from torch.nn import functional
 import ffscil
 import toy
 from ffscil.errors import UserError
+from ffscil.images.dataset import load_dataset
 from ffscil.methods import fed_calib_names as calib
 from ffscil.methods.fed_calib import FedCalib
 from ffscil.methods.shared.names import is_meaningful, readable
-from ffscil.registry import find_method
+from ffscil.registry import find_method, profiles
+from ffscil.sweeps.experiment import Request, load_experiment
 from ffscil.tasks import Shape, Task
 from tiny_clip import clip_settings, named_lab, padded, write_open_clip
 
@@ -180,3 +182,11 @@ def test_a_class_that_is_taught_by_name_gets_its_text_features(clip, cli, tmp_pa
     model = ffscil.load_model(tmp_path / "named")
     torch.testing.assert_close(model.state["names"][-1:], expected, atol=1e-4, rtol=1e-4)
     assert model.scores(np.zeros((32, 32, 3), np.uint8)).shape == (1, 9)
+
+
+@pytest.mark.parametrize("profile", profiles())
+def test_the_experiment_suits_clip_in_every_profile(profile):
+    for plan in Request("names", load_experiment("names"), profile).plans():
+        assert plan.settings.backbone.size % 16 == 0
+        if plan.dataset == "digits":
+            assert all(map(is_meaningful, load_dataset("digits", None, plan.settings.data).class_names))

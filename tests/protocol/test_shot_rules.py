@@ -61,7 +61,7 @@ def test_presets_for_own_shots_change_only_few_shot_settings_and_only_under_that
 
 def test_a_variant_has_its_own_presets_below_stated_settings(tmp_path):
     path = tmp_path / "mine.toml"
-    path.write_text('methods = ["teen"]\n[[variants]]\nname = "a"\npresets."laptop/own" = { shift = 0.9 }\n')
+    path.write_text('methods = ["teen"]\n[[variants]]\nname = "a"\npresets."laptop/own".method.shift = 0.9\n')
 
     def shift(**overrides):
         (plan,) = Request(str(path), load_experiment(str(path)), "laptop", overrides=overrides).plans()

@@ -43,7 +43,7 @@ class Variant(Section):
     dataset: str = ""
     methods: Names = Field(default=[])  # if empty, the experiment's
     settings: dict[str, Any] = Field(default={})
-    # Settings that were tuned for this variant, by the names that a method's presets have, such as "laptop/own".
+    # Settings that hold in one profile alone, by the names that a method's presets have, such as "laptop/own".
     presets: dict[str, dict[str, Any]] = Field(default={})
     marks: Names = Field(default=[])  # the parts that it has, for an ablation table
     single_seed: bool = False
@@ -351,8 +351,9 @@ class Request:
             return plan_run(method, self.profile, dataset, own | {"seed": seed})
 
         plan = planned(given)
-        presets = {key: value for name in plan.preset_names for key, value in variant.presets.get(name, {}).items()}
-        return planned(with_dotted_keys({"method": presets}) | given) if presets else plan
+        named = (with_dotted_keys(variant.presets.get(name, {})) for name in plan.preset_names)
+        presets = {key: value for preset in named for key, value in preset.items()}
+        return planned(presets | given) if presets else plan
 
     def check(self) -> None:
         check_size(self)
