@@ -9,7 +9,6 @@ from ffscil.errors import UserError
 from ffscil.images.cache import FileImages
 from ffscil.images.dataset import DataRequest, Dataset
 from ffscil.images.decoding import parse_range
-from ffscil.io.console import say
 from ffscil.protocol.site_data import joined
 from ffscil.settings import DataSettings
 from ffscil.sites.names import numbered_sites, read_class_list, site_name
@@ -60,7 +59,10 @@ def read_site(source: Path, name: str, settings: DataSettings, needs_split: bool
 
 def _site_dataset(files: list[ImageFile], skipped: Sequence[str], source: Path, settings: DataSettings) -> Dataset:
     if any(file.task for file in files):
-        say(f"Note: the task column of {source} is not used, since all sites share one order of classes.")
+        raise UserError(
+            f"{source} has a task column, but all sites share one order of classes. Remove the column, and give the "
+            f"order as `ffscil serve --classes FILE`, or in a simulation as {CLASS_LIST}."
+        )
     files = [ImageFile(file.path, unicodedata.normalize("NFC", file.label), file.split) for file in files]
     if not files:
         raise UserError(f"{source} has no labelled image. Arrange the images as train/CLASS and test/CLASS.")
@@ -105,5 +107,6 @@ def load(request: DataRequest) -> Dataset:
         dataset,
         notes=(*dataset.notes, *(f"Site {name}: {note}" for name, part in parts.items() for note in part.notes)),
         remarks=tuple(f"Site {name}: {remark}" for name, part in parts.items() for remark in part.remarks),
+        copied_tests=tuple(line for part in parts.values() for line in part.copied_tests),
         skipped=tuple(line for part in parts.values() for line in part.skipped),
     )

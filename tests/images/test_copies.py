@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import toy
+from ffscil.errors import UserError
 from ffscil.images.dataset import UNUSED, hold_out, load_dataset
 from ffscil.plan import plan_run
 from ffscil.protocol.scenario import build_scenario
@@ -70,7 +71,7 @@ def test_a_large_jpeg_matches_its_copy_in_any_format(tmp_path, copy):
         (tmp_path / "test/a" / copy).write_bytes(photo.read_bytes() + b"other bytes")
     else:
         Image.open(photo).save(tmp_path / "test/a" / copy)
-    assert load(tmp_path).notes == ("1 of 3 test images are copies of training images, so accuracy may be overstated.",)
+    assert load(tmp_path).notes == ("1 of 3 test images are copies of training images, and are left out.",)
 
 
 def test_a_run_and_its_table_tell_of_copies_across_a_given_split(cli, tmp_path):
@@ -80,7 +81,7 @@ def test_a_run_and_its_table_tell_of_copies_across_a_given_split(cli, tmp_path):
     words = ["--profile", "demo", "--dataset", "folder", "--data", data, "--results", tmp_path / "results"]
     words += toy.flags(toy.NETWORKS | {"shots": 1})
     code, _, err = cli("run", "--method", "fed-ncm", *words)
-    assert code == 0 and f"train0.png = {data}/test/a/same.png" in err and f"= {data}/train/c/other.png" in err
+    assert code == 0 and "and are left out" in err and f"= {data}/train/c/other.png" in err
     (experiment := tmp_path / "mine.toml").write_text('methods = ["fed-ncm"]\n')
     code, out, err = cli("report", experiment, *words, "--out", tmp_path / "out")
     assert code == 0, err
@@ -92,7 +93,7 @@ def test_data_check_lists_every_copy_in_the_test(cli, tmp_path):
     for name in ("x.png", "y.png"):
         shutil.copy(data / "train/a/train0.png", data / "test/a" / name)
     code, out, _ = cli("data", "check", data, "--out", tmp_path)
-    assert code == 0 and "Duplicates across train and test: 2" in out and "Warning: 2 of 4 test images" in out
+    assert code == 0 and "Duplicates across train and test: 2" in out and "2 of 4 test images" in out
 
 
 def photo(seed):
@@ -135,6 +136,18 @@ def test_a_resized_copy_across_a_given_split_is_named(cli, tmp_path):
     assert load(tmp_path / "data").notes[0].startswith("2 of 4 test images are copies of training images")
     _, out, _ = cli("data", "check", tmp_path / "data", "--out", tmp_path)
     assert f"across train and test: 2\n  {tmp_path}/data/train/a/3-120.jpg = {tmp_path}/data/test/a/0-64.jpg" in out
+
+
+@pytest.mark.parametrize("side", [120, 64])
+def test_no_copy_of_a_training_image_is_ever_scored(tmp_path, side):
+    write_photos(tmp_path / "train", 4)
+    write_photos(tmp_path / "test", 3, first_seed=2, sides=(side,))
+    dataset = load(tmp_path)
+    assert photos_in(dataset.test) == {f"{tmp_path}/test/{name}/2" for name in "ab"}
+    assert len(photos_in(dataset.train)) == 8
+    (tmp_path / f"test/b/2-{side}.jpg").unlink()
+    with pytest.raises(UserError, match="All test images of these classes are copies of training images:\n  b\n"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize("count", [5, 30])

@@ -143,3 +143,9 @@ def test_a_test_image_counts_for_its_site_however_that_is_spelt(manifest):
     sites = dataset.named_sites
     assert sites.names == ["Plant A", "Plant B", "Depot"]
     assert sites.of_row[dataset.test.labels == 0].tolist() == [0, 2, -1, 1, 2]
+
+
+def test_sites_refuse_an_order_that_they_would_not_follow(manifest):
+    path = manifest(lambda path: f"north;{TASKS[path.parent.name]}", "client;task")
+    with pytest.raises(UserError, match="has a task column, but all sites share one order"):
+        load_dataset("sites", path)

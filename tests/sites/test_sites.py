@@ -394,7 +394,7 @@ def test_the_record_says_that_a_site_tests_on_its_training_images(sites):
     data = sites.own_data()
     shutil.copy(data / "a/train/class1/3.png", data / "a/test/class1/copy.png")
     notes = read_record(sites.serve("fed-ncm", **BRIEF)).data_notes
-    assert "Site a: 1 test images are copies of training images, so accuracy may be overstated." in notes
+    assert "Site a: 1 test images are copies of training images, and are left out." in notes
 
 
 def test_the_images_that_a_server_rebuilds_reach_no_other_site_or_user(sites):

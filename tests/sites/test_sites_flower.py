@@ -209,6 +209,13 @@ def test_without_keys_another_user_of_the_machine_is_neither_server_nor_site(mon
     assert "Refused another user of this machine as site a" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("words", [["serve", "--method", "fed-ncm", "--profile", "demo"], ["site", "--data", "none"]])
+def test_a_system_that_hides_the_owners_of_sockets_needs_keys(cli, monkeypatch, tmp_path, words):
+    monkeypatch.setattr(keys, "SOCKET_TABLES", [tmp_path / "absent"])
+    code, _, err = cli(*words)
+    assert code == 2 and "open to every user of this system" in err and "--keys" in err
+
+
 def test_the_server_opens_one_port_with_the_fleet_api_alone_and_starts_no_process(key_dir):
     def ports():
         return {tuple(c.laddr) for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}

@@ -26,14 +26,12 @@ def _readable_rows(part: LabelledImages) -> tuple[np.ndarray, list[str]]:
 
 
 def _duplicates(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> list[str]:
-    """List the test images that have a training image's pixels, or that the loader found to be its near copies."""
+    """List the test images that the loader left out as copies, and any others with a training image's pixels."""
     train_images, test_images = dataset.train.images, dataset.test.images
     by_pixels = {pixel_hash(train_images.read(np.array([row]))): row for row in train.tolist()}
     twins = {row: by_pixels.get(pixel_hash(test_images.read(np.array([row])))) for row in test.tolist()}
-    if (originals := dataset.originals) is not None and train_images is test_images:
-        by_original = {originals[row]: row for row in train.tolist()}
-        twins = {row: by_original.get(originals[row]) if twin is None else twin for row, twin in twins.items()}
-    return [f"{train_images.name(twin)} = {test_images.name(row)}" for row, twin in twins.items() if twin is not None]
+    kept = [f"{train_images.name(twin)} = {test_images.name(row)}" for row, twin in twins.items() if twin is not None]
+    return [*dataset.copied_tests, *kept]
 
 
 def _copies(dataset: Dataset) -> list[str]:

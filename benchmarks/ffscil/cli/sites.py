@@ -40,12 +40,17 @@ def _most_bytes(args: Namespace) -> int:
     return int(args.max_message * limits.MEGABYTE)
 
 
-def _require_keys_beyond_loopback(address: Address, keys: Path | None) -> None:
-    if keys is None and not address.is_loopback:
-        raise UserError(
-            f"{address} is beyond loopback, so it needs TLS and the sites' keys. Make them with `ffscil keys`, and "
-            "give their folder as --keys. docs/sites.md has the steps."
-        )
+def _require_keys_where_needed(address: Address, keys: Path | None) -> None:
+    """Go without keys only where both sides can tell that the other is the same user's."""
+    from ffscil.sites.keys import SOCKET_TABLES
+
+    if keys is not None or (address.is_loopback and any(table.exists() for table in SOCKET_TABLES)):
+        return
+    cause = "open to every user of this system" if address.is_loopback else "beyond loopback"
+    raise UserError(
+        f"{address} is {cause}, so it needs TLS and the sites' keys. Make them with `ffscil keys`, and give their "
+        "folder as --keys. docs/sites.md has the steps."
+    )
 
 
 def _admitted(args: Namespace) -> dict[str, bytes]:
@@ -72,7 +77,7 @@ def serve(args: Namespace) -> None:
     plan, address, most_bytes = run_plan(args), parse_address(args.address, "--address"), _most_bytes(args)
     if not 0 < args.deadline <= MOST_DEADLINE_SECONDS:
         raise UserError(f"--deadline must be above 0 and at most {MOST_DEADLINE_SECONDS:,} seconds.")
-    _require_keys_beyond_loopback(address, args.keys)
+    _require_keys_where_needed(address, args.keys)
     admitted, tls = _admitted(args), server_identity(args.keys) if args.keys else None
     classes = read_class_list(args.classes, plan.settings.data.encoding) if args.classes else []
     import_networks()
@@ -92,7 +97,7 @@ def site(args: Namespace) -> None:
     from ffscil.sites import keys
 
     address, most_bytes = parse_address(args.server, "--server"), _most_bytes(args)
-    _require_keys_beyond_loopback(address, args.keys)
+    _require_keys_where_needed(address, args.keys)
     if not args.data.exists():
         raise UserError(f"The data {args.data} does not exist. Give --data this site's images, or their manifest.")
     name = site_name(args.name) if args.name else None

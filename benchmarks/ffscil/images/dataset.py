@@ -108,6 +108,7 @@ class Dataset:
     skipped: tuple[str, ...] = ()
     provenance: dict[str, Any] = field(default_factory=dict)  # how images were read, for the record and `predict`
     originals: np.ndarray | None = None  # for each training row, the first of its copies, if there are any
+    copied_tests: tuple[str, ...] = ()  # the test images that are left out, each as "TRAINING FILE = TEST FILE"
     task_sizes: list[int] | None = None  # classes per task, where the data says which of them arrive together
     named_sites: NamedSites | None = None
 

@@ -138,18 +138,9 @@ def left_out_notes(classes_of: Mapping[str, Sequence[str]], classes: Sequence[st
     return notes
 
 
-def copied_test_images(site: Dataset) -> list[str]:
-    """Name a site's test images that are copies of its training images."""
-    if site.originals is None:
-        return []
-    is_trained = np.isin(site.originals, site.originals[site.train.labels != UNUSED])
-    rows = np.flatnonzero(is_trained & (site.test.labels != UNUSED))
-    return [site.test.images.name(row) for row in rows.tolist()]
-
-
 def require_separate_test_images(site: Dataset) -> None:
     """Refuse a private site whose test images include training images, since its test counts have no noise."""
-    if copies := copied_test_images(site):
+    if copies := site.copied_tests:
         raise UserError(
             f"These test images are also training images:{listing(copies, 5)}\nTest results are sent without noise, "
             "which would break the privacy of those images. Remove them from one of the two splits."

@@ -33,7 +33,6 @@ from ffscil.protocol.partition import Holding, Partition
 from ffscil.protocol.scenario import Scenario
 from ffscil.protocol.site_counts import has_test_images
 from ffscil.protocol.site_data import (
-    copied_test_images,
     counts_of,
     joined,
     loader,
@@ -198,7 +197,7 @@ def _ready(plan: RunPlan, dataset: Dataset, scenario: Scenario) -> messages.Read
     return messages.Ready(
         train_images=None if is_private(plan.flat) else counts_of(scenario.train_rows),
         test_images=counts_of(scenario.test_rows),
-        copied_test_images=len(copied_test_images(dataset)),
+        copied_test_images=len(dataset.copied_tests),
         classes=introduction.classes,
         fingerprint=introduction.fingerprint,
     )

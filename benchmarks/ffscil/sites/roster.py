@@ -47,8 +47,7 @@ class Roster(BaseModel):
         ready = dict(sorted(self.ready.items()))
         notes = left_out_notes({name: site.classes for name, site in ready.items()}, self.classes)
         return notes + [
-            f"Site {name}: {site.copied_test_images} test images are copies of training images, so accuracy may be "
-            "overstated."
+            f"Site {name}: {site.copied_test_images} test images are copies of training images, and are left out."
             for name, site in ready.items()
             if site.copied_test_images
         ]

@@ -95,6 +95,19 @@ def _held_out(
     return held
 
 
+def _copied_tests(labels: np.ndarray, is_test: np.ndarray, originals: np.ndarray, names: list[str]) -> dict[int, int]:
+    """Find a training row for each test row that is a copy of one. It refuses a class that has no other test image."""
+    trained = {originals[row]: row for row in np.flatnonzero(~is_test & (labels != UNUSED))[::-1].tolist()}
+    tested = np.flatnonzero(is_test & (labels != UNUSED)).tolist()
+    copied = {row: trained[originals[row]] for row in tested if originals[row] in trained}
+    if untested := sorted({labels[row] for row in copied} - {labels[row] for row in tested if row not in copied}):
+        raise UserError(
+            f"All test images of these classes are copies of training images:{listing([names[k] for k in untested], 5)}"
+            "\nGive them test images of their own, or leave out the test split, so that one is held out."
+        )
+    return copied
+
+
 def _sites(files: Sequence[ImageFile], clients: Sequence[str]) -> np.ndarray | None:
     number = {name: index for index, name in enumerate(clients)}
     return np.array([number.get(file.site or "", UNUSED) for file in files]) if clients else None
@@ -134,8 +147,9 @@ def dataset_from_files(
 
     Test images are the test split's, or else val's, or else held out.
     A whole benchmark with its split is taken as published, without a look at each image. The split of an own draw is
-    the loader's and not the data's, so it may change to keep copies together. Near copies count only in a user's
-    data, and only there are large JPEGs decoded smaller, since a benchmark's split and pixels must stay as they are.
+    the loader's and not the data's, so it may change to keep copies together. Only in a user's data do near copies
+    count, are test images that copy training images left out, and are large JPEGs decoded smaller, since a benchmark's
+    split and pixels must stay as they are.
     """
     limits.require_at_most(len(files), FILE_LIMIT, "images", "The data", "Use a part of it.")
     skipped, notes = list(skipped), []
@@ -176,6 +190,11 @@ def dataset_from_files(
         notes.append(f"The data has no test split, so {settings.test_share:.0%} of each class is held out{most}.")
         if copies is not None:
             notes.append("Some images are copies of others, and those of one image are all on one side of the split.")
+    copied = _copied_tests(labels, is_test, originals, names) if is_users_data else {}
+    if copied:
+        tested = (is_test & (labels != UNUSED)).sum()
+        notes.append(f"{len(copied)} of {tested} test images are copies of training images, and are left out.")
+        labels[list(copied)] = UNUSED
     train, test = (LabelledImages(images, np.where(rows, labels, UNUSED)) for rows in (~is_test, is_test))
     clients = sorted({file.site for file, tested in zip(files, is_test, strict=True) if file.site and not tested})
     if (sites := _sites(files, clients)) is not None:
@@ -185,7 +204,8 @@ def dataset_from_files(
     remarks = list(notes)
     if skipped:
         remarks.append(f"Skipped, as `ffscil data check` lists in full:{listing(skipped, 5)}")
-    dataset = Dataset(names, train, test, side, sites=sites, originals=copies)
+    pairs = tuple(f"{files[first].path} = {files[row].path}" for row, first in copied.items())
+    dataset = Dataset(names, train, test, side, sites=sites, originals=copies, copied_tests=pairs)
     dataset = replace(dataset, task_sizes=task_sizes, named_sites=_named_sites(files, clients))
     dataset = replace(dataset, notes=tuple(notes), remarks=tuple(remarks), skipped=tuple(skipped))
     return with_scale_and_warnings(dataset, images, summaries, settings.pixel_range) if summaries else dataset
