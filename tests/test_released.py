@@ -62,6 +62,9 @@ def assert_holds(stored, now, where):
         assert key in now, f"{where}: {key} is gone"
         if isinstance(value, dict):
             assert_holds(value, now[key], f"{where}.{key}")
+        elif key == "tasks":
+            assert_holds(dict(enumerate(value)), dict(enumerate(now[key])), f"{where}.{key}")
+            assert len(now[key]) == len(value)
         else:
             assert now[key] == value, f"{where}.{key}"
 
