@@ -64,7 +64,7 @@ def test_a_method_has_8_stored_trials_or_says_that_it_is_untuned(trials):
 @pytest.mark.parametrize("name", registry.built_in_methods())
 def test_a_preset_for_own_shots_is_the_best_of_its_stored_trials(name, trials):
     method = registry.find_method(name).info
-    keys = [key for key in method.grid if key in method.few_shot_settings]
+    keys = [key for key in method.grid if key in method.few_shot_settings and key not in method.only_with]
     if "laptop/own" not in method.presets:
         assert ("laptop/own" in method.untuned_in) == bool(keys)
         return
