@@ -47,11 +47,11 @@ def report(args: Namespace) -> None:
         folders = args.all_results if args.results == DEFAULT_RESULTS else args.all_results[:-1]
         words = [word for folder in folders for word in ("--results", str(folder))]
         request = replace(request, arguments=[*words, *request.arguments])
-    request.plans()  # mistakes in the settings come first
+    plans = request.plans()  # mistakes in the settings come first
     # Before any run, a report is all dashes, with the command that fills them.
     records = read_records(*args.all_results) if args.results.exists() else []
     if args.reference:
-        records += reference_records()
+        records += reference_records(plans)
         request = replace(request, arguments=[*request.arguments, "--reference"])
     fingerprints = wanted_fingerprints(plans_shown(request, records), records, args.data)
     document = build_report(request, records, fingerprints, style, RunFiles(args.all_results, args.data))

@@ -82,7 +82,7 @@ def _not_in_reference(plans: list[RunPlan], args: Namespace) -> list[RunPlan]:
     """Give the plans that the reference lacks. Name the others, and say what keeps its runs from standing in."""
     from ffscil.sweeps.covered import Coverage
 
-    coverage = Coverage(plans, _stored(args), reference_records(), args.data, args.dry_run)
+    coverage = Coverage(plans, _stored(args), reference_records(plans), args.data, args.dry_run)
     left = []
     for plan, stand_in in zip(plans, coverage.stand_ins(), strict=True):
         if stand_in is None:

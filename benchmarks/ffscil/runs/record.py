@@ -148,7 +148,7 @@ class Record(History):
     def _check_federation(self) -> None:
         if not self.clients_per_round or any(task.rounds < 1 for task in self.shape.tasks):
             raise ValueError("it has no clients or no rounds")
-        labels = [*self.never_held, *(label for held in self.holdings.values() for label in held)]
+        labels = set(self.never_held).union(*self.holdings.values())
         if not all(0 <= label < self.shape.class_count for label in labels):
             raise ValueError("never_held or holdings names a class that it does not have")
         if not all(0 <= client < self.clients for client in self.holdings):

@@ -66,8 +66,11 @@ def reference_folder() -> Path:
     raise UserError("This installation of ffscil lacks its reference runs. Reinstall it, or leave --reference out.")
 
 
-def reference_records() -> list[Record]:
-    return [ReferenceRecord.model_construct(**dict(record)) for record in read_records(reference_folder())]
+def reference_records(plans: Iterable[RunPlan] = ()) -> list[Record]:
+    """Read the reference runs. Plans that share a data set and a profile need only those runs, if there are some."""
+    scales = {f"*_{plan.dataset}_{plan.profile}_*" for plan in plans}
+    records = read_records(reference_folder(), named=scales.pop() if len(scales) == 1 else "*")
+    return [ReferenceRecord.model_construct(**dict(record)) for record in records or read_records(reference_folder())]
 
 
 def refuse_for_study(name: str) -> NoReturn:

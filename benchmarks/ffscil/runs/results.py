@@ -23,11 +23,11 @@ def require_folders(folders: Iterable[Path]) -> None:
             raise UserError(f"There is no results folder {folder}. Run something first, or name it with --results.")
 
 
-def read_records(*folders: Path) -> list[Record]:
-    """Read the folders' records. A run that is stored twice counts once, by the copy that finished last."""
+def read_records(*folders: Path, named: str = "*") -> list[Record]:
+    """Read the records of the runs that are `named` so. One that is stored twice counts once, by its later copy."""
     require_folders(folders)
     records: dict[tuple[object, ...], Record] = {}
-    for path in (path for folder in folders for path in sorted(folder.glob(f"*/{RECORD_FILE}"))):
+    for path in (path for folder in folders for path in sorted(folder.glob(f"{named}/{RECORD_FILE}"))):
         record = read_record(path.parent)
         run = record.run, record.method, record.seed, record.data_fingerprint, record.weights_hash
         if run not in records or record.finished > records[run].finished:
