@@ -1,4 +1,4 @@
-"""A LoRA that goes on learning in later tasks, and statistics that follow it (Eqs. 7 and 8 of docs/fed-calib.md)."""
+"""A LoRA that goes on learning in later tasks, and statistics that follow it (Eqs. 11 and 12 of docs/fed-calib.md)."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -32,7 +32,7 @@ class DriftSettings(AdaptationSettings):
 
 @dataclass(frozen=True)
 class LaterAdaptation(Adaptation):
-    """The rounds of a later task (Eq. 7). Their anchors lie where the classes are, so that old ones move little."""
+    """The rounds of a later task (Eq. 11). Their anchors lie where the classes are, so that old ones move little."""
 
     settings: DriftSettings
 
@@ -56,7 +56,7 @@ class LaterAdaptation(Adaptation):
 
 
 def drift_map(old: Tensor, cross: Tensor, ridge: float) -> Tensor:
-    """Find the W that minimises |X W - Y|^2 + ridge |W - I|^2, from X^T X and X^T Y (Eq. 8)."""
+    """Find the W that minimises |X W - Y|^2 + ridge |W - I|^2, from X^T X and X^T Y (Eq. 12)."""
     prior = ridge * torch.eye(len(old), dtype=old.dtype, device=old.device)
     return torch.linalg.solve(old + prior, cross + prior)
 
