@@ -42,7 +42,8 @@ def _record(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Any:
         raise
     except RuntimeError as error:
         raise RunFailed(f"A CUDA graph could not be recorded. {CURE} The cause: {error}") from error
-    pairs = zip(_result_and_gradients(graph, examples), _result_and_gradients(function, examples), strict=True)
+    # Not from the examples, since those are the graph's own buffers, which a replay overwrites.
+    pairs = zip(_result_and_gradients(graph, tensors), _result_and_gradients(function, tensors), strict=True)
     if not all(torch.dist(found, wanted) <= TOLERANCE * wanted.norm() for found, wanted in pairs):
         raise RunFailed(f"A recorded CUDA graph gives other results than its plain operations. {CURE}")
     return graph
