@@ -79,7 +79,7 @@ class RunPlan:
 
     @property
     def preset_names(self) -> list[str]:
-        return preset_names(find_profile(self.profile), self.dataset, regime(self.flat))
+        return preset_names(find_profile(self.profile), self.dataset, self.flat)
 
     @property
     def title(self) -> str:
@@ -234,9 +234,10 @@ def regime(settings: Mapping[str, Any]) -> str:
     return OWN if settings.get(SHOT_RULE) == OWN else ""
 
 
-def preset_names(profile: Profile, dataset: str, regime: str) -> list[str]:
+def preset_names(profile: Profile, dataset: str, settings: Mapping[str, Any]) -> list[str]:
     """List the presets that apply to a run. A later one overrides an earlier one."""
-    suffixes = ["", *(f"/{part}" for part in (dataset, regime) if part)]
+    kinds = dataset, regime(settings), "all-images" if settings.get(ALL_IMAGES) is True else ""
+    suffixes = ["", *(f"/{kind}" for kind in kinds if kind)]
     return [name + suffix for name in (profile.presets_of, profile.name) if name for suffix in suffixes]
 
 
@@ -261,7 +262,7 @@ def default_settings(
     elif CLIENTS_PER_ROUND in stated:  # whoever states this number wants sites to be drawn
         harness[NAMED_SITES] = "drawn"
     own = method.defaults | {key: value for key, value in profile.training.items() if key in method.defaults}
-    own |= preset(method, preset_names(profile, dataset, regime(harness | stated)))
+    own |= preset(method, preset_names(profile, dataset, harness | stated))
     return flatten(validated(RunSettings, nest(harness)).model_dump() | {"method": own})
 
 

@@ -67,7 +67,13 @@ def test_has_valid_presets_everywhere(name):
     entry = registry.find_method(name)
     for key in entry.info.presets:
         profile, _, dataset = key.partition("/")
-        assert profile in registry.profiles() and dataset in ("", "many-shot", "own", *registry.datasets())
+        assert profile in registry.profiles() and dataset in (
+            "",
+            "many-shot",
+            "own",
+            "all-images",
+            *registry.datasets(),
+        )
     assert {*entry.info.grid, *entry.info.few_shot_settings} <= entry.info.defaults.keys()
     for profile, dataset, shots in itertools.product(registry.profiles(), registry.datasets(), (5, "all")):
         settings = plan_run(name, profile, dataset, {"shots": shots}).method_settings

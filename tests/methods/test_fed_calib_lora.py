@@ -194,3 +194,10 @@ def test_a_lesson_changes_neither_the_features_nor_the_old_classes(lab):
     taught, _ = learn(model, {"new": pixels})
     assert toy.changed(model.state, taught.state) == {"means", "counts", "head"}
     torch.testing.assert_close(taught.state["head"][:8], model.state["head"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "later"), [({}, "means"), ({"shots": "all"}, "adapt"), ({"all_images": True}, "means")]
+)
+def test_later_tasks_train_only_at_the_scale_of_their_trials(settings, later):
+    assert plan_run(NAME, "laptop", "folder", settings).method_settings["later_tasks"] == later
