@@ -50,6 +50,19 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
+@contextmanager
+def repeatable_gradients(device: torch.device) -> Iterator[None]:
+    """Take CUDA's deterministic kernels, which are slower. With the usual ones, gradients to an image vary."""
+    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def _keep_freed_memory() -> None:
     """Let glibc reuse freed tensors. Otherwise it returns each to the system, which must then clear its pages anew."""
     if platform.libc_ver()[0] == "glibc":

@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
+from ffscil.devices import repeatable_gradients
 from ffscil.io import limits
 from ffscil.method import Phase, Task, Tensors
 from ffscil.settings import Count, Natural, Positive, Rounds, Steps, Weight, Width
@@ -94,7 +95,8 @@ class DataFreeReplay(GrowingClassifier):
         if task == self.shape.tasks[-1]:
             return state
         model = group_of(state, MODEL)
-        pool = self.synthesise(Teacher(self.backbone, model), state, task)
+        with repeatable_gradients(model["head.weight"].device):
+            pool = self.synthesise(Teacher(self.backbone, model), state, task)
         return state | grouped(TEACHER, model) | {POOL: pool[: self.settings.pool_size]}
 
     def for_release(self, state: Tensors) -> Tensors:

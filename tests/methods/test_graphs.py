@@ -42,6 +42,18 @@ def test_a_right_graph_is_used_and_its_check_draws_no_random_number(replay):
     assert len(graphs._recorded) == 1 and torch.equal(torch.get_rng_state(), before)
 
 
+def test_a_right_graph_passes_although_a_replay_overwrites_its_examples(replay):
+    def as_cuda_does(function, examples):
+        def graph(*inputs):
+            for buffer, given in zip(examples, inputs, strict=True):
+                buffer.detach().copy_(given.detach())
+            return function(*inputs)
+
+        return graph
+
+    assert replay(as_cuda_does).tolist() == [0, 3]
+
+
 @pytest.mark.parametrize("recorder", [stale, without_a_gradient, refusing])
 def test_a_wrong_graph_stops_the_run_and_its_cure_works(replay, recorder, monkeypatch):
     with pytest.raises(RunFailed, match="Set FFSCIL_CUDA_GRAPHS=0"):

@@ -78,7 +78,8 @@ class CompiledBlock(PlainBlock):
 
 @cache
 def _compiled_pass() -> Callable[..., Tensor]:
-    return torch.compile(PlainBlock.__call__, dynamic=True)
+    # On CUDA, that analysis fails on a varying number of images in torch 2.11.
+    return torch.compile(PlainBlock.__call__, dynamic=True, options={"triton.coalesce_tiling_analysis": False})
 
 
 def frozen_block(block: Any, compute: Compute) -> PlainBlock | TunedBlock:
