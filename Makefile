@@ -94,12 +94,13 @@ reports: OUT = reports/reference
 reports: SHARED = --set federation.few_shot_images=shared
 reports: REPORT = $(BIN)/ffscil report --profile laptop --results results/reference
 reports: .venv/installed
-	@for name in table1 table1b shot-rules calib-ablation rivals names fcil onboarding one-round; do \
+	@for name in table1 table1b ablation shot-rules calib-ablation rivals names fcil onboarding one-round; do \
 	  $(REPORT) $$name --out $(call quote,$(FOLDER))/$$name >/dev/null || exit; \
 	done
-	@for name in table1 ablation costs; do \
+	@for name in table1 costs; do \
 	  $(REPORT) $$name $(SHARED) --out $(call quote,$(FOLDER))/$$name-shared >/dev/null || exit; \
 	done
+	@$(REPORT) results/reference/later-tasks.toml --out $(call quote,$(FOLDER)/later-tasks) >/dev/null
 	@$(REPORT) add-ons --methods fed-ncm,fed3r,fed-calib --out $(call quote,$(FOLDER)/add-ons) >/dev/null
 	@$(REPORT) standalone --dataset cifar100 --out $(call quote,$(FOLDER)/standalone) >/dev/null
 	@$(BIN)/ffscil report table1 --profile desk $(SHARED) \
@@ -108,7 +109,7 @@ reports: .venv/installed
 	@$(BIN)/ffscil report names --profile desk --methods fed-ncm,fed-calib,zero-shot,fed-calib-names \
 	  --results results/reference --out $(call quote,$(FOLDER)/names-desk) >/dev/null
 	@$(BIN)/ffscil report fedtpg --profile paper --results results/reference --out $(call quote,$(FOLDER)/fedtpg) >/dev/null
-	@for name in vit-b vit-b-lora; do \
+	@for name in vit-b vit-b-lora uopp-paper; do \
 	  $(BIN)/ffscil report results/reference/$$name.toml --profile paper --results results/reference \
 	    --out $(call quote,$(FOLDER))/$$name >/dev/null || exit; \
 	done

@@ -86,7 +86,7 @@ def test_the_default_table_finds_reference_rows(records):
     ("experiment", "profile", "overrides"),
     [
         ("table1", "laptop", SHARED),
-        ("ablation", "laptop", SHARED),
+        ("ablation", "laptop", {}),
         ("shot-rules", "laptop", {}),
         (f"{REFERENCE}/vit-b.toml", "paper", {}),
     ],
