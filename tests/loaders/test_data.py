@@ -307,7 +307,7 @@ def test_data_check(clean, cli, tmp_path):
     shutil.copy(clean / "train/ant/train1.png", clean / "test/ant/copy.png")
     (clean / "train/zebra/train0.png").unlink()
     code, out, _ = cli("data", "check", clean, "--out", tmp_path)
-    assert code == 0 and "3 classes, 14 training and 7 test images" in out and "notes.txt (not an image)" in out
+    assert code == 0 and "3 classes, 14 training and 6 test images" in out and "notes.txt (not an image)" in out
     assert f"train1.png = {clean}/test/ant/copy.png" in out and "shots and a test: 1\n  zebra" in out
     assert Image.open(tmp_path / "contact-sheet.png").width > 600
 

@@ -73,13 +73,13 @@ def fcil_blocks(fake, asked, finals):
     }
 
 
-FINALS = {"joint": 95, "ccvr": 90, "fed-calib-lora": 85, "pilora": 80, "fed-calib": 70}
+FINALS = {"joint": 95, "ccvr": 90, "hgp": 85, "pilora": 80, "fed-calib": 70}
 
 
 def test_a_trained_method_without_a_search_on_many_shot_tasks_is_not_ranked(fake):
     assert fcil_blocks(fake, built_in("fcil", methods=list(FINALS)), FINALS) == {
         "Beta 0.5": {"PILoRA": (False, True), "Joint [ceiling]": (False, False), "Fed-Calib": (False, False)},
-        "Beta 0.5, not ranked": {"CCVR": (True, False), "Fed-Calib+LoRA": (True, False)},
+        "Beta 0.5, not ranked": {"CCVR": (True, False), "HGP": (True, False)},
     }
 
 
