@@ -10,7 +10,17 @@ from ffscil.settings import Positive
 
 from .shared.growth import ClassStatistics, with_empty_rows, with_room
 from .shared.prototypes import class_means, unreported
-from .shared.reporters import NOBODY, OFFER, assigned, gram_triangle, no_reporters, offer, pick_reporters, upper
+from .shared.reporters import (
+    NOBODY,
+    OFFER,
+    assigned,
+    gram_triangle,
+    mirrored,
+    no_reporters,
+    offer,
+    pick_reporters,
+    upper,
+)
 
 
 class Fed3RSettings(Section):
@@ -85,7 +95,7 @@ class Fed3R(ClassStatistics):
         return state | {"gram": gram, "sums": sums, "counts": counts}
 
     def end_task(self, state: Tensors, task: Task) -> Tensors:
-        gram = state["gram"] + state["gram"].triu(1).T
+        gram = mirrored(state["gram"])
         return state | {"head": ridge_head(gram, state["sums"][: task.stop], self.settings.ridge)}
 
     def predict(self, state: Tensors, images: Tensor, latest: Task) -> Tensor:

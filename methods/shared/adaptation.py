@@ -105,7 +105,10 @@ class Adaptation:
         return lora_of(state) | grouped("anchors", group_of(state, "anchors"))
 
     def rate(self, task: Task, round_index: int) -> float:
-        return self.settings.base_rate * (cosine(round_index / task.rounds) if self.rounds.anneal_rate else 1)
+        return self.first_rate() * (cosine(round_index / task.rounds) if self.rounds.anneal_rate else 1)
+
+    def first_rate(self) -> float:
+        return self.settings.base_rate
 
     def epochs(self) -> int:
         return self.settings.base_epochs

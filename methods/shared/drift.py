@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from ffscil.backbones.vit import Slots
-from ffscil.maths import cosine
 from ffscil.method import Phase, Task, Tensors
 from ffscil.settings import Positive, Rounds
 from ffscil.tensors import grouped
@@ -39,8 +38,8 @@ class LaterAdaptation(Adaptation):
     def phases(self, task: Task) -> list[Phase]:
         return [Phase(task, index) for index in range(task.rounds)]
 
-    def rate(self, task: Task, round_index: int) -> float:
-        return self.settings.few_shot_rate * (cosine(round_index / task.rounds) if self.rounds.anneal_rate else 1)
+    def first_rate(self) -> float:
+        return self.settings.few_shot_rate
 
     def epochs(self) -> int:
         return self.settings.few_shot_epochs

@@ -28,7 +28,7 @@ from .averaging import fed_avg
 from .final_report import images_to_report, report_phases, reporters_of
 from .growth import ClassStatistics, with_empty_rows, with_room
 from .prototypes import class_means, cosines
-from .reporters import NOBODY, OFFER, gram_triangle, no_reporters, offer, pick_reporters, upper
+from .reporters import NOBODY, OFFER, gram_triangle, mirrored, no_reporters, offer, pick_reporters, upper
 from .training import Losses, cosine, descend, optimised_values, trainable
 
 ADAPTER_SCALE = 0.1
@@ -91,7 +91,7 @@ def symmetric(triangle: Tensor) -> Tensor:
     """Build the symmetric matrix that has this upper triangle."""
     size = math.isqrt(2 * len(triangle))
     matrix = triangle.new_zeros(size, size).masked_scatter(upper(size), triangle)
-    return matrix + matrix.triu(1).T
+    return mirrored(matrix)
 
 
 def ridge_weights(gram: Tensor, sums: Tensor, ridge: float) -> Tensor:
