@@ -21,6 +21,7 @@ from ffscil.plugins import Source, read_source, run_plugin, user_traceback
 
 if TYPE_CHECKING:
     from ffscil.method import Method
+    from ffscil.settings import Precision
 
 ENTRY_POINT_GROUP = "ffscil.methods"
 
@@ -92,6 +93,12 @@ class MethodInfo:
     """Whether it knows classes by their names, through the backbone's text tower. Its rows then stand apart."""
     needs_pretraining: bool = False
     """Whether it rests on CLIP's towers being aligned, so that `ffscil check` cannot ask it to learn on random ones."""
+    needs_fp32: bool = False
+    """Whether a loss rests on differences that bf16 rounds away, so that precision=auto must mean fp32."""
+
+    def precision(self, setting: Precision) -> Precision:
+        """Give the precision to ask of the device, for a run with this setting."""
+        return "fp32" if self.needs_fp32 and setting == "auto" else setting
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Shots = Annotated[Count | Literal["all"], BeforeValidator(_count_or_all)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
+Precision = Literal["auto", "fp32", "bf16"]
 
 FULL_BITS = 32
 LEAST_EPSILON, MOST_EPSILON = 0.01, 10**12
@@ -288,8 +289,8 @@ class RunSettings(Section):
     """The seed of all random draws."""
     device: str = "auto"
     """The device to compute on: auto, cpu, cuda, cuda:N or mps."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """The precision of the backbone's passes. With "auto" it is bf16 where the device is fast at that."""
+    precision: Precision = "auto"
+    """The precision of the backbone's passes. "auto" is bf16 where the device is fast at that and the method allows."""
     tf32: bool = False
     """Whether fp32 products on CUDA may round their factors to 10 bits."""
     compile: bool = False

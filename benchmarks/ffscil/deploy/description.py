@@ -1,6 +1,6 @@
 """All that a trained model is, apart from its tensors. It holds no path and no host name."""
 
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -8,6 +8,7 @@ from ffscil.errors import UserError
 from ffscil.images.decoding import PixelRange
 from ffscil.registry import MethodEntry, find_method, method_names
 from ffscil.runs.migrations import with_later_settings
+from ffscil.settings import Precision
 from ffscil.tasks import Shape
 
 
@@ -46,7 +47,7 @@ class Description(Part):
     method_version: int
     plugin_source: str  # a hash of a plug-in's code; empty for a built-in method
     settings: dict[str, Any]  # the run's, under dotted keys, as its record holds them
-    precision: Literal["auto", "fp32", "bf16"]
+    precision: Precision
     shape: Shape
     never_held: list[int]  # classes that no client held, which are never the answer
     pixel_range: PixelRange | None  # None: each type's default

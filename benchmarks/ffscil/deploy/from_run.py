@@ -40,7 +40,7 @@ def read_run(run_dir: Path, device: str) -> Model:
     info = method_of(record.method, record.plugin_source).info
     nested.pop("method", None)
     settings = validated(RunSettings, nested)
-    compute = choose_compute(device, settings.precision, settings.tf32)
+    compute = choose_compute(device, info.precision(settings.precision), settings.tf32)
 
     checkpoint = Checkpoint(run_dir / CHECKPOINT_DIR, compute.device)
     if checkpoint.manifest.task != len(record.shape.tasks):

@@ -125,7 +125,7 @@ def read_pack(folder: Path, device: str) -> Model:
     entry = method_of(description.method, description.plugin_source)
     if not description.plugin_source and description.method_version > entry.info.version:
         raise UserError(f"The packed model {folder} has a newer version of {description.method}. Upgrade ffscil.")
-    compute = choose_compute(device, description.precision, description.full_settings["tf32"])
+    compute = choose_compute(device, entry.info.precision(description.precision), description.full_settings["tf32"])
     state = detached_on_device(_read_tensors(folder, STATE, manifest), compute.device)
     backbone = SavedBackbone(manifest.backbone, _read_tensors(folder, BACKBONE, manifest))
     return Model(description, state, backbone, compute, manifest.calibration)

@@ -60,14 +60,16 @@ def prepare(plan: RunPlan, data: str | Path | None, results: Path, loaded: Loade
         raise UserError(f"{method_class.__name__} in {inspect.getfile(method_class)} lacks {missing}. Define each.")
     with showing_plugin_errors():
         method_settings = validated(method_class.Settings, plan.method_settings, "method.")
-    compute = choose_compute(plan.settings.device, plan.settings.precision, plan.settings.tf32, plan.settings.compile)
+    settings = plan.settings
+    precision = plan.method.precision(settings.precision)
+    compute = choose_compute(settings.device, precision, settings.tf32, settings.compile)
     with_paths_hashed(plan.flat)  # missing weights files are named before any download of data
     loaded = {} if loaded is None else loaded
-    key = plan.dataset, plan.settings.data
+    key = plan.dataset, settings.data
     if key not in loaded:
-        dataset = load_dataset(plan.dataset, data, plan.settings.data)
+        dataset = load_dataset(plan.dataset, data, settings.data)
         loaded[key] = dataset, dataset.fingerprint()
-        for remark in (*dataset.remarks, *chosen_split_remark(dataset, plan.settings.split)):
+        for remark in (*dataset.remarks, *chosen_split_remark(dataset, settings.split)):
             say(remark)
     return Run(plan, method_class, method_settings, compute, *loaded[key], results)
 

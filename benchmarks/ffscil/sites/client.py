@@ -122,7 +122,8 @@ class SiteClient:
             scenario = scenario_of_sites(own, settings)
             scenario.check_images()
         with refusing("settings"):
-            compute = choose_compute(settings.device, settings.precision, settings.tf32, settings.compile)
+            precision = plan.method.precision(settings.precision)
+            compute = choose_compute(settings.device, precision, settings.tf32, settings.compile)
         with refusing("weights"):
             backbone = load_backbone(plan.method.backbone, settings.backbone, own.image_side, compute)
             if hash_on_any_processor(backbone) != terms.weights_hash:
