@@ -195,8 +195,9 @@ class Record(History):
     def distinct_images(self, task: Task) -> list[int]:
         """Count, for each class of the task, the distinct training images that drawn clients held."""
         combine = max if task.shared_images else sum
+        clients = self.holdings.values()
         return [
-            self.overlapping_images.get(label) or combine([0, *(held.get(label, 0) for held in self.holdings.values())])
+            self.overlapping_images.get(label) or combine([held[label] for held in clients if label in held] or [0])
             for label in range(task.start, task.stop)
         ]
 

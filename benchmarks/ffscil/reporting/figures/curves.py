@@ -215,6 +215,6 @@ def losses(view: View) -> Figure:
         axes.grid(False, axis="x")
         axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
         axes.yaxis.set_major_locator(MaxNLocator(3) if trains(entry) else NullLocator())
-        for end in np.cumsum([task.rounds for task in records[0].shape.tasks[:-1]]):
-            axes.axvline(end + 0.5, color="0.8", linewidth=0.4, zorder=0)
+        ends = np.cumsum([task.rounds for task in records[0].shape.tasks[:-1]]) + 0.5
+        axes.vlines(ends, 0, 1, transform=axes.get_xaxis_transform(), color="0.8", linewidth=0.4, zorder=0)
     return figure

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Sequence
 from statistics import fmean
 
 import numpy as np
@@ -20,9 +21,14 @@ from ffscil.reporting.view import View
 MOST_NAMED_CLASSES = 12  # more are numbered
 
 
-def _whole_ticks(axes: Axes) -> None:
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(3, integer=True))
+def _whole_ticks(all_axes: Sequence[Axes]) -> None:
+    """Put ticks at whole numbers. Where all panels have one scale, only those at the left and at the foot get any."""
+    has_one_scale = len({axes.axis() for axes in all_axes}) == 1
+    across = all_axes[0].get_gridspec().ncols  # type: ignore[union-attr]
+    for index, axes in enumerate(all_axes):
+        for axis, is_outer in ((axes.xaxis, index + across >= len(all_axes)), (axes.yaxis, index % across == 0)):
+            axis.set_major_locator(MaxNLocator(3, integer=True))
+            axis.set_visible(is_outer or not has_one_scale)
 
 
 def heatmap(view: View) -> Figure:
@@ -36,7 +42,7 @@ def heatmap(view: View) -> Figure:
         image = axes.imshow(padded.T, vmin=0, vmax=100, cmap="cividis", aspect="auto")
         axes.text(0.05, 0.06, f"{fmean(map(metrics.forgetting, matrices)):.1f}", transform=axes.transAxes)
         axes.set_title(axes.get_title() or view.panel_title(entry))
-        _whole_ticks(axes)
+    _whole_ticks(all_axes)
     figure.colorbar(image, ax=all_axes, label="Accuracy (%)", shrink=0.8, aspect=40, pad=0.02)
     return figure
 
@@ -82,14 +88,14 @@ def confusion_matrix(view: View) -> Figure:
         names, shares = confusion_shares(entry)
         # The square root keeps a few wrong images visible beside the diagonal.
         image = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100), interpolation="none", aspect="auto")
-        _whole_ticks(axes)
-        if len(names) <= MOST_NAMED_CLASSES and len(entries) == 1:
-            labels = [name if len(name) <= 14 else f"{name[:13]}\N{HORIZONTAL ELLIPSIS}" for name in names]
-            axes.set_xticks(range(len(names)), labels, rotation=90)
-            axes.set_yticks(range(len(names)), labels)
         border = next(iter(entry.records.values())).shape.tasks[0].stop - 0.5
         for draw in (axes.axhline, axes.axvline):
             draw(border, color="0.4", linewidth=0.5)
+    _whole_ticks(all_axes)
+    if len(entries) == 1 and len(names) <= MOST_NAMED_CLASSES:
+        labels = [name if len(name) <= 14 else f"{name[:13]}\N{HORIZONTAL ELLIPSIS}" for name in names]
+        axes.set_xticks(range(len(names)), labels, rotation=90)
+        axes.set_yticks(range(len(names)), labels)
     figure.colorbar(image, ax=all_axes, label="Share of the true class (%)", shrink=0.8, aspect=40, pad=0.02)
     return figure
 
@@ -105,7 +111,7 @@ def partition_map(view: View) -> Figure:
         for client, counts in record.holdings.items():
             held[client, list(counts)] = list(counts.values())
         image = axes.imshow(held, aspect="auto", cmap="cividis", vmin=0, vmax=most, interpolation="nearest")
-        _whole_ticks(axes)
+    _whole_ticks(all_axes)
     bar = figure.colorbar(image, ax=all_axes, label="Training images", shrink=0.8, aspect=30, pad=0.02)
     bar.ax.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     return figure

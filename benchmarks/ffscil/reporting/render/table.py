@@ -370,4 +370,5 @@ def _mark_best(cells: Iterable[Cell], direction: int) -> None:
 
 def _is_tie(leader: Number, other: Number, direction: int) -> bool:
     lead = leader.minus(other)
-    return lead.interval is not None and direction * lead.mean <= lead.interval
+    interval = lead.interval
+    return interval is not None and direction * lead.mean <= interval
