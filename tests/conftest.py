@@ -20,7 +20,7 @@ reporting/test_for_reviewers reporting/test_ours reporting/test_paper reporting/
 reporting/test_report_checks reporting/test_reports reporting/test_table_sources runs/test_flops runs/test_runs
 runs/test_sharing sites/test_sites sites/test_sites_flower studies/test_fedtpg studies/test_onboarding
 studies/test_onboarding_drift studies/test_one_round studies/test_study_harness sweeps/test_estimates sweeps/test_ray
-reporting/test_audit_curve sweeps/test_parallel
+reporting/test_audit_curve sweeps/test_parallel methods/test_precision
 tests/test_released tests/test_released_9113dcd tools/test_machines tracking/test_wandb
 """.split()  # noqa: SIM905
 

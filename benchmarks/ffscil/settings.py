@@ -346,6 +346,11 @@ def validated(model: type[M], values: Mapping[str, Any], prefix: str = "", what:
         raise UserError(f"Invalid {what}: {'; '.join(problems)}.") from error
 
 
+def harness_settings(flat: Mapping[str, Any]) -> RunSettings:
+    """Rebuild a run's settings from their dotted keys, leaving out its method's own."""
+    return validated(RunSettings, {key: value for key, value in nest(flat).items() if key != "method"})
+
+
 def _in_words(problem: Mapping[str, Any], model: type[BaseModel], prefix: str) -> str:
     key, kind = prefix + ".".join(map(str, problem["loc"])), problem["type"]
     if kind == "value_error":

@@ -104,8 +104,8 @@ def attend(
 
     query, key, value = attention.q_norm(heads(query[:, wanted])), attention.k_norm(heads(key)), heads(value)
     if prefix is not None:
-        prefix = prefix.to(x.dtype).expand(x.shape[0], -1, -1, -1)
-        key, value = torch.cat([heads(prefix[:, 0]), key], 2), torch.cat([heads(prefix[:, 1]), value], 2)
+        more_keys, more_values = prefix.to(x.dtype).expand(x.shape[0], -1, -1, -1).unbind(1)
+        key, value = torch.cat([heads(more_keys), key], 2), torch.cat([heads(more_values), value], 2)
     if x.device.type == "cpu" and x.dtype == torch.bfloat16:
         # On short sequences the CPU's fused bf16 kernel is several times slower than this, above all backwards.
         mixed = ((query * attention.scale) @ key.mT).softmax(-1) @ value

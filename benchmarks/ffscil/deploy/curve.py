@@ -11,16 +11,14 @@ from ffscil.protocol.evaluation import Evaluator
 from ffscil.protocol.scenario import build_scenario
 from ffscil.registry import showing_plugin_errors
 from ffscil.runs.record import Record, amending, read_record
-from ffscil.settings import RunSettings, nest, validated
+from ffscil.settings import harness_settings
 
 
 def add_curve(directory: Path, dataset: Dataset) -> Record:
     """Add the curve to the last session of the run's record, in which nothing else changes, and give that record."""
     require_writable(directory, "--results")
     record, model = read_record(directory), load_model(directory)
-    nested = nest(record.settings | model.local_paths)
-    nested.pop("method", None)
-    settings = validated(RunSettings, nested)
+    settings = harness_settings(record.settings | model.local_paths)
     scenario = build_scenario(dataset, settings)
     if scenario.split_hash() != record.provenance["split_hash"]:
         raise UserError("Its test images cannot be chosen again from this data.")

@@ -24,7 +24,7 @@ from ffscil.runs.identity import CHECKPOINT_DIR
 from ffscil.runs.record import Record, read_record
 from ffscil.runs.reference import Weights
 from ffscil.runs.runner import LOCAL_PATHS_FILE
-from ffscil.settings import RunSettings, nest, validated
+from ffscil.settings import harness_settings
 
 ROSTER_FILE = "sites.json"  # only the server of real sites writes one
 
@@ -34,12 +34,11 @@ def read_run(run_dir: Path, device: str) -> Model:
     local = run_dir / LOCAL_PATHS_FILE
     try:
         local_paths = json.loads(local.read_bytes()) if local.exists() else {}
-        nested = nest(record.settings | local_paths)
+        flat = record.settings | local_paths
     except (ValueError, TypeError) as error:
         raise UserError(f"{local} is damaged. It must map each weights setting to its file, as JSON.") from error
     info = method_of(record.method, record.plugin_source).info
-    nested.pop("method", None)
-    settings = validated(RunSettings, nested)
+    settings = harness_settings(flat)
     compute = choose_compute(device, info.precision(settings.precision), settings.tf32)
 
     checkpoint = Checkpoint(run_dir / CHECKPOINT_DIR, compute.device)
