@@ -5,6 +5,7 @@ import csv
 import pytest
 
 from ffscil import registry
+from ffscil.datasets.download import Archive
 from ffscil.protocol.metrics import average
 from ffscil.reporting.render.document import Document
 from ffscil.reporting.sources.collect import collect
@@ -99,3 +100,22 @@ def test_wandbs_curves_are_the_rows_of_the_reference_tables(records, experiment,
     assert rows
     for row in rows:
         assert {run for run, curve in curves.items() if curve == curves[row[0].run]} == {record.run for record in row}
+
+
+@pytest.mark.parametrize("has_broken_copy", [False, True])
+@pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])
+def test_table_1b_needs_no_data_set_that_the_reference_lacks(cli, tmp_path, monkeypatch, has_broken_copy, dry_run):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FFSCIL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(Archive, "_fetch", lambda *_: pytest.fail("a download was started"))
+    if has_broken_copy:
+        (tmp_path / "cache/data/CUB_200_2011/images").mkdir(parents=True)
+        (tmp_path / "cache/data/CUB_200_2011/images.txt").touch()
+    code, listed, said = cli("sweep", "table1b", "--profile", "laptop", "--methods", "teen", "--reference", *dry_run)
+    assert code == 0 and "CUB-200 is left out" in said and ("classes.txt" in said) == has_broken_copy
+    assert "4 in the reference, 0 done, 0 to do" in listed if dry_run else "nothing to do" in said
+
+
+def test_a_data_set_that_is_asked_for_is_not_left_out(cli, tmp_path):
+    words = ["table1b", "--profile", "laptop", "--methods", "teen", "--reference", "--results", tmp_path, "--dry-run"]
+    assert "2 runs: 0 done, 2 to do" in cli("sweep", *words, "--dataset", "cub200")[1]

@@ -78,6 +78,17 @@ def _stored(args: Namespace) -> list[Record]:
     return read_records(*(folder for folder in args.all_results if folder.is_dir()))
 
 
+def _on_data_at_hand(plans: list[RunPlan], args: Namespace) -> list[RunPlan]:
+    from ffscil.sweeps.covered import data_sets_left_out
+
+    if len({plan.dataset for plan in plans}) < 2:
+        return plans
+    left_out = data_sets_left_out(plans, reference_records(plans), args.data)
+    for message in left_out.values():
+        say(message)
+    return [plan for plan in plans if plan.dataset not in left_out]
+
+
 def _not_in_reference(plans: list[RunPlan], args: Namespace) -> list[RunPlan]:
     """Give the plans that the reference lacks. Name the others, and say what keeps its runs from standing in."""
     from ffscil.sweeps.covered import Coverage
@@ -165,6 +176,8 @@ def sweep(args: Namespace) -> int:
         raise UserError("--jobs is for a sweep without Ray. With --ray, use --cpus and --gpus.")
     for plan in plans if args.ray else ():
         requested_device(plan.settings.device, args.gpus)
+    if args.reference:
+        plans = _on_data_at_hand(plans, args)
     if args.dry_run:
         _dry_run(plans, args)
         return 0

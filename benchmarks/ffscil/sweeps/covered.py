@@ -5,8 +5,10 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
+from ffscil.errors import UserError
 from ffscil.images.dataset import DataAbsent
 from ffscil.plan import EVERY_ROUND, RunPlan
+from ffscil.registry import find_dataset
 from ffscil.runs.on_disk import WeightsAbsent, cached_weights_only, fingerprint_of, present_fingerprint, read_if_present
 from ffscil.runs.record import Record
 from ffscil.runs.reference import (
@@ -27,6 +29,29 @@ def _of_its_seed(plan: RunPlan, records: Sequence[Record]) -> list[Record]:
 
 def _network(plan: RunPlan) -> tuple[str, BackboneSettings]:
     return plan.method.backbone, plan.settings.backbone
+
+
+def data_sets_left_out(plans: Sequence[RunPlan], reference: Sequence[Record], data: str | None) -> dict[str, str]:
+    """Give the data sets of an experiment that neither the reference nor this machine has, each with a message.
+
+    The reference's rows on the other data sets then need not wait for a download and hours of runs.
+    """
+    scales = {(record.dataset, record.profile) for record in reference}
+    one_of_each = {plan.dataset: plan for plan in plans}
+    without_rows = [plan for plan in one_of_each.values() if (plan.dataset, plan.profile) not in scales]
+    if len(without_rows) == len(one_of_each):
+        return {}
+    messages = {}
+    for plan in without_rows:
+        try:
+            read_if_present(partial(fingerprint_of, plan.dataset, plan.settings.data), data)
+        except UserError as error:
+            messages[plan.dataset] = (
+                f"{find_dataset(plan.dataset).label} is left out, since the reference has no runs on it and no usable "
+                f"copy is here. To run it, give --dataset {plan.dataset}."
+                + ("" if isinstance(error, DataAbsent) else f" {error}")
+            )
+    return messages
 
 
 @dataclass
