@@ -116,6 +116,13 @@ def test_table_1b_needs_no_data_set_that_the_reference_lacks(cli, tmp_path, monk
     assert "4 in the reference, 0 done, 0 to do" in listed if dry_run else "nothing to do" in said
 
 
+def test_a_caption_names_the_data_sets_in_the_order_of_their_columns(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Document, "add_plot", lambda *_: None)
+    table = cli("report", "table1b", "--profile", "laptop", "--methods", "teen", "--reference")[1]
+    assert "CIFAR-100, miniImageNet, CUB-200" in table
+
+
 def test_a_data_set_that_is_asked_for_is_not_left_out(cli, tmp_path):
     words = ["table1b", "--profile", "laptop", "--methods", "teen", "--reference", "--results", tmp_path, "--dry-run"]
     assert "2 runs: 0 done, 2 to do" in cli("sweep", *words, "--dataset", "cub200")[1]

@@ -15,7 +15,9 @@ FULL_SCALE = "paper"  # the profile that shrinks nothing
 
 
 def _data_labels(entries: Sequence[Entry]) -> str:
-    labels = {entry.dataset: entry.dataset_label for entry in sorted(entries, key=lambda entry: bool(entry.records))}
+    """Name the data sets in the table's order. Only an entry with runs knows whether its copy is partial."""
+    labels = {entry.dataset: entry.dataset_label for entry in entries}
+    labels |= {entry.dataset: entry.dataset_label for entry in entries if entry.records}
     return ", ".join(labels.values())
 
 
