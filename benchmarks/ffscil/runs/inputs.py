@@ -26,6 +26,7 @@ from ffscil.plan import RunPlan
 from ffscil.plugins import content_hash, data_files
 from ffscil.registry import find_method
 from ffscil.runs.identity import CHECKPOINT_DIR
+from ffscil.runs.migrations import ROUNDED_LOSS, has_rounded_loss
 from ffscil.runs.on_disk import WeightsAbsent, cached_weights_only
 from ffscil.runs.record import Record, read_record
 from ffscil.runs.reference import Weights
@@ -143,6 +144,11 @@ def _has_other_weights(record: Record, backbone: Any) -> bool:
 def require_same_inputs(plan: RunPlan, directory: Path, compute: Compute) -> None:
     """Refuse a finished run whose inputs have changed. Those that are not on this machine are not fetched for that."""
     record, backbone, changed = read_record(directory), None, []
+    if has_rounded_loss(record):
+        raise UserError(
+            f"The run in {directory} is outdated, since {ROUNDED_LOSS}. To repeat it in fp32, move that folder away, "
+            "or name another --results."
+        )
     with suppress(WeightsAbsent), cached_weights_only():
         backbone = load_backbone(plan.method.backbone, plan.settings.backbone, record.shape.image_side, compute)
         if _has_other_weights(record, backbone):

@@ -41,6 +41,7 @@ FAULTS = {
     ROOTS: "upload.bits rounded its Gram or covariance matrices entry by entry, which ruins them",
     SITE_NOISE: "its noise did not cover which images a site picks, so it is too small for the stated epsilon",
 }
+ROUNDED_LOSS = "precision=auto gave it bf16, in which its contrastive loss is rounding noise"
 
 
 def mends(method: str, dataset: str, settings: Mapping[str, Any]) -> list[str]:
@@ -54,10 +55,17 @@ def mends(method: str, dataset: str, settings: Mapping[str, Any]) -> list[str]:
     return [mend for mend in applies if applies[mend]]
 
 
+def has_rounded_loss(record: Record) -> bool:
+    """Tell whether Fed-CPrompt ran in bf16 unasked. Its runs in fp32 stay valid, so its identity is unchanged."""
+    asked, used = record.settings["precision"], record.provenance["precision"]
+    return (record.method, asked, used) == ("fed-cprompt", "auto", "bf16")
+
+
 def known_faults(record: Record) -> list[str]:
     """Say what is wrong with a run from before a mend."""
     needed = mends(record.method, record.dataset, record.settings)
-    return [FAULTS[mend] for mend in needed if mend not in record.provenance.get("mends", [])]
+    faults = [FAULTS[mend] for mend in needed if mend not in record.provenance.get("mends", [])]
+    return [*faults, ROUNDED_LOSS] if has_rounded_loss(record) else faults
 
 
 @cache
