@@ -126,3 +126,8 @@ def test_a_caption_names_the_data_sets_in_the_order_of_their_columns(cli, tmp_pa
 def test_a_data_set_that_is_asked_for_is_not_left_out(cli, tmp_path):
     words = ["table1b", "--profile", "laptop", "--methods", "teen", "--reference", "--results", tmp_path, "--dry-run"]
     assert "2 runs: 0 done, 2 to do" in cli("sweep", *words, "--dataset", "cub200")[1]
+
+
+def test_a_method_that_needs_fp32_has_no_row_in_bf16(records):
+    precisions = {one.provenance["precision"] for one in records if registry.find_method(one.method).info.needs_fp32}
+    assert precisions == {"fp32"}
