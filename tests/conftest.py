@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 
 import pytest
@@ -32,8 +33,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
-def pytest_configure():
+def pytest_configure(config):
     gc.set_threshold(50_000)  # imports and torch's exporter make many objects, and nearly no garbage
+    if config.getoption("numprocesses", None):
+        # Avalanche's first import writes a settings file, which a second worker could find half written.
+        importlib.import_module("avalanche.benchmarks")
 
 
 @pytest.fixture(scope="session", autouse=True)
