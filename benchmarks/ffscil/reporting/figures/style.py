@@ -20,7 +20,6 @@ STYLE: Any = {
     "font.size": FONT_SIZE,
     "axes.titlesize": FONT_SIZE,
     "axes.titlepad": 3,
-    "axes.titley": 1.0,  # or every drawing measures all that might lie above a panel
     "axes.labelpad": 2,
     "axes.linewidth": 0.6,
     "axes.axisbelow": True,
